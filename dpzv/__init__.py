@@ -1,0 +1,1 @@
+"""Private vertical federated learning with forward passes only."""

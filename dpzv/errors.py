@@ -1,0 +1,17 @@
+"""The exceptions that dpzv raises, and the exit code of each."""
+
+
+class DpzvError(Exception):
+    """Base of every error that carries a message meant for the user."""
+
+    exit_code = 1
+
+
+class InputError(DpzvError):
+    """A config, a file or an argument is wrong, and the user can correct it."""
+
+    exit_code = 2
+
+
+class RunError(DpzvError):
+    """A run that had valid input failed."""
