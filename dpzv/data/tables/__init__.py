@@ -1,0 +1,30 @@
+"""From a user's file or DataFrame to typed columns. `docs/files.md` lists what is accepted."""
+
+from dpzv.data.tables.date_columns import dates
+from dpzv.data.tables.detection import Detected, detect
+from dpzv.data.tables.dialect import Dialect
+from dpzv.data.tables.ids import id_mismatch_hint
+from dpzv.data.tables.labels import Labels, read_labels
+from dpzv.data.tables.number_columns import numbers
+from dpzv.data.tables.reader import read_table
+from dpzv.data.tables.table import Table
+from dpzv.data.tables.word_columns import booleans, categories
+from dpzv.data.tables.words import category_key
+from dpzv.data.tables.writer import write_csv
+
+__all__ = [
+    "Detected",
+    "Dialect",
+    "Labels",
+    "Table",
+    "booleans",
+    "categories",
+    "category_key",
+    "dates",
+    "detect",
+    "id_mismatch_hint",
+    "numbers",
+    "read_labels",
+    "read_table",
+    "write_csv",
+]

@@ -1,0 +1,48 @@
+"""One party's table: its IDs and its columns."""
+
+import numpy as np
+import pyarrow as pa
+
+from dpzv.data.tables import arrays
+from dpzv.data.tables.columns import Columns
+from dpzv.data.tables.date_columns import date_texts, dates
+from dpzv.data.tables.detection import spelled_kind
+from dpzv.data.tables.dialect import Dialect
+from dpzv.data.tables.grid import Grid, Source
+from dpzv.data.tables.number_columns import numbers, plain_numbers
+from dpzv.data.tables.words import MISSING, number_text
+
+# "NA" is also a country, a region and a class name, so its reader decides.
+_BLANKED = MISSING - {"na"}
+
+
+class Table(Columns):
+    """Rows in file order. `ids` are unique, non-empty text; `names` are the other columns."""
+
+    def __init__(
+        self, source: Source, grid: Grid, dialect: Dialect, id_name: str, ids: list[str]
+    ) -> None:
+        super().__init__(source, grid, dialect)
+        self.id_name: str = id_name
+        self.ids: list[str] = ids
+
+    def cells(self, name: str) -> list[str]:
+        """The column as text that reads back the same from a comma-separated UTF-8 file."""
+        array = self.array(name)
+        if arrays.is_date(array):
+            return date_texts(dates(self, name))
+        if pa.types.is_floating(array.type):
+            return [number_text(value) for value in arrays.floats(array).tolist()]
+        codes, values = arrays.distinct(array)
+        words = ["" if word.casefold() in _BLANKED else word for word in values.to_pylist()]
+        cells: list[str] = np.array([*words, ""], dtype=object)[codes].tolist()
+        if not arrays.is_text(array) or plain_numbers(self, name) is not None:
+            return cells
+        kind = spelled_kind(values, np.bincount(codes[codes >= 0], minlength=len(values)))
+        if kind == "number":
+            respelled = [number_text(value) for value in numbers(self, name).tolist()]
+        elif kind == "date":
+            respelled = date_texts(dates(self, name))
+        else:
+            return cells
+        return [new or old for new, old in zip(respelled, cells, strict=True)]

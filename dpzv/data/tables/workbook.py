@@ -1,0 +1,145 @@
+"""Excel workbooks (xlsx)."""
+
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dpzv.data.tables.dialect import Dialect
+from dpzv.data.tables.grid import Grid, Source
+from dpzv.data.tables.header import Header, find_header, no_header_error, notify_titles
+from dpzv.data.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_XLSX_BYTES
+from dpzv.data.tables.objects import object_column, object_ids, object_text
+from dpzv.data.tables.words import name_key
+from dpzv.text import quote
+
+# What openpyxl and the ZIP and XML parsers below it raise for a file that is not a workbook.
+_DAMAGE = (
+    zipfile.BadZipFile,
+    zlib.error,
+    EOFError,
+    LookupError,
+    OSError,
+    RuntimeError,
+    SyntaxError,
+    TypeError,
+    ValueError,
+)
+_ZERO_PADDED = re.compile("00+")
+
+
+def read_workbook(source: Source, path: Path, id_column: str | None, dialect: Dialect) -> Grid:
+    import openpyxl
+
+    source.unit = "row"
+    with path.open("rb") as file, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions
+        try:
+            with zipfile.ZipFile(file) as archive:
+                size = sum(member.file_size for member in archive.infolist())
+            if size > MAX_XLSX_BYTES:
+                raise source.error(
+                    f"the workbook decompresses to {size:,} bytes, and the limit is "
+                    f"{MAX_XLSX_BYTES:,}. Save the sheet as CSV."
+                )
+            with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
+                sheet, header = _choose_sheet(source, book.worksheets, id_column, dialect)
+                source.unit = f"sheet {quote(sheet.title)}, row"
+                return _read_sheet(source, sheet, header, id_column)
+        except _DAMAGE as error:
+            raise source.error(
+                "this is a ZIP archive but not a readable xlsx workbook. "
+                "Unpack it if it holds the table, or save the table again as xlsx or CSV."
+            ) from error
+
+
+def _value(cell: Any) -> object:
+    value = cell.value
+    if type(value) is int and _ZERO_PADDED.fullmatch(cell.number_format or ""):
+        return str(value).zfill(len(cell.number_format))  # the user sees 007
+    return None if isinstance(value, str) and not value.strip() else value
+
+
+def _rows(source: Source, sheet: Any) -> Iterator[tuple[int, list[object]]]:
+    """The non-blank rows with their numbers, each up to its last filled cell."""
+    sheet.reset_dimensions()  # some programs state a wrong size
+    for number, cells in enumerate(sheet.iter_rows(), start=1):
+        if number > MAX_SHEET_ROWS:
+            raise source.error(f"a sheet has over {MAX_SHEET_ROWS:,} rows. Save it as CSV.")
+        row = [_value(cell) for cell in cells]
+        while row and row[-1] is None:
+            row.pop()
+        if row:
+            yield number, row
+
+
+def _choose_sheet(
+    source: Source, sheets: list[Any], id_column: str | None, dialect: Dialect
+) -> tuple[Any, Header]:
+    if dialect.sheet is None:
+        candidates = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
+    else:
+        candidates = [each for each in sheets if name_key(each.title) == name_key(dialect.sheet)]
+        if not candidates:
+            raise source.error(
+                f"there is no sheet {quote(dialect.sheet)}. "
+                f"Set `sheet` for this party to one of {_titles(sheets)}."
+            )
+    heads = [
+        [[object_text(value) for value in row] for _, row in islice(_rows(source, each), HEAD_ROWS)]
+        for each in candidates
+    ]
+    found = [
+        (sheet, header, head)
+        for sheet, head in zip(candidates, heads, strict=True)
+        if (header := find_header(head, id_column, dialect.header))
+    ]
+    if not found:
+        raise no_header_error(source, max(heads, key=len, default=[]), id_column)
+    if len(found) > 1:
+        raise source.error(
+            f"the sheets {_titles([sheet for sheet, _, _ in found])} could each be the table. "
+            "Set `sheet` for this party."
+        )
+    sheet, header, head = found[0]
+    notify_titles(source, header, head)
+    return sheet, header
+
+
+def _titles(sheets: list[Any]) -> str:
+    return ", ".join(quote(sheet.title) for sheet in sheets)
+
+
+def _read_sheet(source: Source, sheet: Any, header: Header, id_column: str | None) -> Grid:
+    source.check_width(len(header.names))
+    rows = _rows(source, sheet)
+    above = [number for number, _ in islice(rows, header.start)]
+    values: list[list[object]] = [[] for _ in header.names]
+    lines = []
+    for number, row in rows:
+        if len(row) > len(values):
+            raise source.error(
+                f"{quote(object_text(row[-1]))} stands to the right of the last named column. "
+                "Name its column, or clear the cell.",
+                number,
+            )
+        lines.append(number)
+        row.extend([None] * (len(values) - len(row)))
+        for column, value in zip(values, row, strict=True):
+            column.append(value)
+    id_key = None if id_column is None else name_key(id_column)
+    columns = [
+        [object_ids(source, column, lines, exact_integers=False)]
+        if name_key(name) == id_key
+        else [object_column(column)]
+        for name, column in zip(header.names, values, strict=True)
+    ]
+    header_line = above[-1] if header.start > header.titles else None
+    return Grid(header.names, columns, np.array(lines, dtype=np.int64), header_line)
