@@ -74,7 +74,10 @@ def distinct(array: Array) -> tuple[NDArray[np.int32], Array]:
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     encoded = array.dictionary_encode()
-    return encoded.indices.fill_null(-1).to_numpy(), encoded.dictionary.cast(pa.string())
+    values = encoded.dictionary.cast(pa.string())
+    if is_date(array):
+        values = pc.replace_substring_regex(values, r"( 00:00:00)?\.0+$", "")
+    return encoded.indices.fill_null(-1).to_numpy(), values
 
 
 def spread(values: Sequence[Any] | NDArray[Any], codes: NDArray[np.int32], null: Any) -> Any:

@@ -4,10 +4,8 @@ Arrow parses each block in which every line is one well-formed row. Any other bl
 the csv module, which can say on which line something is wrong.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -24,111 +22,39 @@ from dpzv.data.tables.decoding import open_text
 from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.grid import Grid, Source
 from dpzv.data.tables.header import (
-    Header,
-    find_header,
-    no_header_error,
     notify_titles,
-    usual,
     width,
 )
-from dpzv.data.tables.limits import HEAD_ROWS
-from dpzv.data.tables.records import Lines, QuoteError, Record, records
+from dpzv.data.tables.layout import Layout, find_layout, try_layout
+from dpzv.data.tables.records import Lines, QuoteError, records
 from dpzv.data.tables.words import count_of, name_key
-from dpzv.data.tables.writer import unguard, unguard_all
+from dpzv.data.tables.writer import unguard_all
 from dpzv.text import quote
 
-_DELIMITERS = ("\t", ";", "|", ",")  # on a tie, the one less likely to stand inside a cell
-_HEAD_CHARS = 1 << 18
 _BLOCK_CHARS = 1 << 22
 _BLOCK_CHARS_PER_COLUMN = 1 << 12  # wide tables need long blocks, or per-chunk costs dominate
 
 
-@dataclass(frozen=True)
-class _Layout:
-    delimiter: str
-    quoted: bool
-    header: Header
-    head: list[Record]  # the first non-blank records
-    cells: int  # in a usual data row: more than the names if rows end with a separator
-
-
 def read_delimited(source: Source, path: Path, id_column: str | None, dialect: Dialect) -> Grid:
     with open_text(source, path, dialect.encoding) as file:
-        layout = _layout(source, file, id_column, dialect)
+        layout = find_layout(source, file, id_column, dialect)
         notify_titles(source, layout.header, [row for _, row in layout.head])
         try:
-            try:
-                return _read(source, file, layout, id_column)
-            except QuoteError:
-                if layout.delimiter != "\t" or not layout.quoted:
-                    raise
-            # Many programs write TSV with no quoting, so a quote is then part of the text.
-            unquoted = _try_layout(file, "\t", False, id_column, dialect)
-            return _read(source, file, unquoted or layout, id_column)
+            return _read(source, file, layout, id_column)
         except QuoteError as error:
-            raise source.error(str(error), error.line) from None
+            problem = error
+        # Many programs write TSV with no quoting, so a quote is then part of the text.
+        if layout.delimiter == "\t" and (bare := try_layout(file, "\t", False, id_column, dialect)):
+            with suppress(QuoteError):
+                grid = _read(source, file, bare, id_column)
+                source.notify("quotes do not pair up, and are read as plain text.", problem.line)
+                return grid
+        raise source.error(str(problem), problem.line)
 
 
-def _head(file: IO[str], delimiter: str, quoted: bool) -> list[Record]:
-    file.seek(0)
-    text = file.read(_HEAD_CHARS) + file.readline() + file.readline()
-    found = records(Lines(io.StringIO(text)), delimiter, quoted)
-    head: list[Record] = []
-    with suppress(QuoteError):  # a wrong delimiter, or an error that the full pass will report
-        head.extend(islice((record for record in found if width(record[1])), HEAD_ROWS))
-    return head
-
-
-def _try_layout(
-    file: IO[str], delimiter: str, quoted: bool, id_column: str | None, dialect: Dialect
-) -> _Layout | None:
-    head = _head(file, delimiter, quoted)
-    rows = [row for _, row in head]
-    header = find_header(rows, id_column, dialect.header)
-    if header is None:
-        return None
-    named = len(header.names)
-    cells = usual([len(row) for row in rows[header.start :] if width(row) <= named <= len(row)])
-    return _Layout(delimiter, quoted, header, head, cells or named)
-
-
-def _layout(source: Source, file: IO[str], id_column: str | None, dialect: Dialect) -> _Layout:
-    stated = "\t" if dialect.delimiter in ("tab", "\\t") else dialect.delimiter
-    if stated is not None and (len(stated) != 1 or not stated.isascii() or stated in '"\r\n\0'):
-        raise source.error(
-            f'`delimiter` is {quote(stated)}. Set it to one ASCII character, such as ";".'
-        )
-    delimiters = _DELIMITERS if stated is None else (stated,)
-    tried = (_try_layout(file, each, True, id_column, dialect) for each in delimiters)
-    layouts = [layout for layout in tried if layout]
-    if not layouts:
-        heads = [[row for _, row in _head(file, each, False)] for each in delimiters]
-        widest = max(heads, key=lambda rows: usual([len(row) for row in rows]))
-        if find_header(widest, id_column, dialect.header):
-            file.seek(0)
-            try:
-                for _ in islice(records(Lines(file), delimiters[-1], True), HEAD_ROWS):
-                    pass
-            except QuoteError as error:
-                raise source.error(str(error), error.line) from None
-        raise no_header_error(source, widest, id_column)
-    best = max(layouts, key=_fit)
-    source.check_width(len(best.header.names))
-    return best
-
-
-def _fit(layout: _Layout) -> tuple[bool, int, int, bool]:
-    """How well a delimiter explains the first rows."""
-    named = len(layout.header.names)
-    rows = [row for _, row in layout.head[layout.header.titles :]]
-    fitting = sum(width(row) <= named <= len(row) for row in rows)
-    splits = named > 1 and usual([len(row) for row in rows]) > 1
-    return splits, fitting, named, not splits and layout.delimiter == ","
-
-
-def _read(source: Source, file: IO[str], layout: _Layout, id_column: str | None) -> Grid:
+def _read(source: Source, file: IO[str], layout: Layout, id_column: str | None) -> Grid:
     header = layout.header
-    names = [unguard(name) for name in header.names]
+    names = list(header.names)
     id_key = None if id_column is None else name_key(id_column)
     packable = [name_key(name) != id_key for name in names]
     columns: list[list[Array]] = [[] for _ in names]
@@ -143,7 +69,7 @@ def _read(source: Source, file: IO[str], layout: _Layout, id_column: str | None)
 
 
 def _blocks(
-    source: Source, file: IO[str], layout: _Layout
+    source: Source, file: IO[str], layout: Layout
 ) -> Iterator[tuple[NDArray[np.int64], list[Array]]]:
     """The data rows' lines and their columns of text, a block at a time."""
     file.seek(0)
@@ -176,7 +102,7 @@ def _blocks(
             )
 
 
-def _parse_regular(block: str, layout: _Layout) -> list[Array] | None:
+def _parse_regular(block: str, layout: Layout) -> list[Array] | None:
     """The block's columns, if each of its lines is exactly one row."""
     if layout.quoted and '"' in block:
         delimiter = f"\\x{ord(layout.delimiter):02x}"
@@ -210,7 +136,7 @@ def _parse_regular(block: str, layout: _Layout) -> list[Array] | None:
     return columns[:named]
 
 
-def _check_row(source: Source, layout: _Layout, line: int, row: Sequence[str]) -> None:
+def _check_row(source: Source, layout: Layout, line: int, row: Sequence[str]) -> None:
     named = len(layout.header.names)
     # An extra empty cell passes only as the file's habit: alone, it may be a shifted row.
     habits = (named, layout.cells, len(layout.head[layout.header.titles][1]))

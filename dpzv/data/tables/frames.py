@@ -25,9 +25,13 @@ def read_parquet(source: Source, path: Path, id_column: str | None) -> Grid:
 
     source.unit = "row"
     try:
-        with path.open("rb") as raw, pyarrow.parquet.ParquetFile(raw, pre_buffer=False) as file:
+        # Small buffers and batches keep the peak near the size of the values themselves.
+        with (
+            path.open("rb") as raw,
+            pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 16) as file,
+        ):
             source.check_width(len(file.schema_arrow))
-            table = file.read(use_threads=False)
+            table = pa.Table.from_batches(file.iter_batches(use_threads=False), file.schema_arrow)
         table.validate(full=True)
         indexes = (table.schema.pandas_metadata or {}).get("index_columns", [])
     except (pa.ArrowException, OSError, ValueError) as error:

@@ -1,5 +1,6 @@
 """Finding the header among a file's first rows."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from dpzv.errors import InputError
 from dpzv.text import quote
 
 Rows = Sequence[Sequence[str]]
+
+_NUMBER = re.compile("-?[0-9]+(?:[.,][0-9]+)?")
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,10 @@ def find_header(rows: Rows, id_column: str | None, stated: Sequence[str] | None)
             for index, row in enumerate(rows)
             if _filled(row) > typical / 2 or (width(row) >= typical and not row[0].strip())
         ]
-        index = next((at for at in found if len(rows[at]) >= typical - 1), 0)
+        full = next((at for at in found if width(rows[at]) >= typical), 0)
+        # Where the first full row is data, the row above is a header that lacks a name.
+        lacking = full > 0 and full - 1 in found and has_numbers(rows[full])
+        index = full - lacking
     else:
         key = name_key(id_column)
         found = [index for index, row in enumerate(rows) if key in map(name_key, row)]
@@ -60,6 +66,10 @@ def find_header(rows: Rows, id_column: str | None, stated: Sequence[str] | None)
         index = next((at for at in found if 2 * width(rows[at]) > typical), found[0])
     row = rows[index]
     return Header([name.strip() for name in row[: width(row)]], index, index + 1)
+
+
+def has_numbers(row: Sequence[str]) -> bool:
+    return any(_NUMBER.fullmatch(cell.strip()) for cell in row)
 
 
 def _filled(row: Sequence[str]) -> int:

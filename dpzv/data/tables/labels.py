@@ -140,4 +140,9 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
         )
     if readings.numeric.all():
         return [keys[position] for position in np.argsort(amounts, kind="stable")]
-    return [min(spellings[key], key=lambda text: (len(text), text)) for key in keys]
+    names = [min(spellings[key], key=lambda text: (len(text), text)) for key in keys]
+    return [each[:-1] for each in names] if all(map(_has_end_dot, names)) else names
+
+
+def _has_end_dot(text: str) -> bool:
+    return len(text) > 1 and text.endswith(".") and not text.endswith("..")

@@ -99,6 +99,12 @@ def _mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
             )
         return stated
     marks = shown or _file_marks(table)
+    if marks == {","} and not shown and table.point_is_usual:
+        table.notify(
+            name,
+            "is read with a decimal comma, like the file's other columns. "
+            "If that is wrong, set `decimal` for this party.",
+        )
     if len(marks) == 1:
         return next(iter(marks))
     if not marks and table.point_is_usual:

@@ -15,6 +15,7 @@ from dpzv.data.tables.delimited import read_delimited
 from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.frames import read_frame, read_parquet
 from dpzv.data.tables.grid import Grid, Source
+from dpzv.data.tables.header import has_numbers
 from dpzv.data.tables.ids import checked_ids
 from dpzv.data.tables.limits import MAX_CELL_CHARS
 from dpzv.data.tables.table import Table
@@ -97,6 +98,12 @@ def _table(source: Source, grid: Grid, id_column: str | None, dialect: Dialect) 
     _drop_totals(source, grid, position)
     _require_rows(source, grid)
     if position is None:
+        if grid.header_line and dialect.header is None and has_numbers(grid.names):
+            source.notify(
+                "this row has numbers, and is read as the column names. "
+                "If it is data, set `header` for this party.",
+                grid.header_line,
+            )
         taken = {name_key(name) for name in grid.names}
         id_name = "id"
         while id_name in taken:

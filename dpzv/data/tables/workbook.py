@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -52,7 +52,9 @@ def read_workbook(source: Source, path: Path, id_column: str | None, dialect: Di
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 sheet, header = _choose_sheet(source, book.worksheets, id_column, dialect)
                 source.unit = f"sheet {quote(sheet.title)}, row"
-                return _read_sheet(source, sheet, header, id_column)
+                grid = _read_sheet(source, sheet, header, id_column)
+            _check_formulas(source, file, sheet.title, grid)
+            return grid
         except _DAMAGE as error:
             raise source.error(
                 "this is a ZIP archive but not a readable xlsx workbook. "
@@ -143,3 +145,22 @@ def _read_sheet(source: Source, sheet: Any, header: Header, id_column: str | Non
     ]
     header_line = above[-1] if header.start > header.titles else None
     return Grid(header.names, columns, np.array(lines, dtype=np.int64), header_line)
+
+
+def _check_formulas(source: Source, file: IO[bytes], title: str, grid: Grid) -> None:
+    """A workbook that a script wrote has formulas without results, which look like empty cells."""
+    import openpyxl
+
+    empty = [at for at, (cells,) in enumerate(grid.columns) if cells.null_count == len(cells)]
+    if not empty or not len(grid.lines):
+        return
+    number = int(grid.lines[0])
+    with closing(openpyxl.load_workbook(file, read_only=True)) as book:
+        row = next(book[title].iter_rows(number, number, 1, len(grid.names)))
+    for position in empty:
+        if row[position].data_type == "f":
+            source.notify(
+                f"column {quote(grid.names[position])} has formulas but no stored results. "
+                "To use it, open the workbook in a spreadsheet program and save it.",
+                number,
+            )
