@@ -1,0 +1,190 @@
+import datetime
+from decimal import Decimal
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from dpzv.data.tables import (
+    Dialect,
+    booleans,
+    categories,
+    dates,
+    detect,
+    numbers,
+    read_table,
+    workbook,
+    write_csv,
+)
+from dpzv.errors import InputError
+
+
+@pytest.fixture(params=["frame", "parquet", "xlsx", "csv"])
+def through(request, tmp_path):
+    """Read a DataFrame after it was saved in each format, under a name that does not tell."""
+
+    def read(frame, index=False):
+        path = tmp_path / "table"
+        if request.param == "frame":
+            return read_table("bank", frame, "id")
+        with path.open("wb") as file:
+            writer = {"parquet": frame.to_parquet, "xlsx": frame.to_excel, "csv": frame.to_csv}
+            writer[request.param](
+                file, index=None if index and request.param == "parquet" else index
+            )
+        return read_table("bank", path, "id")
+
+    read.format = request.param
+    return read
+
+
+def sheet(tmp_path, *sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for number, rows in enumerate(sheets):
+        page = book.create_sheet(f"s{number}")
+        for row in rows:
+            page.append(row)
+    book.save(tmp_path / "book.xlsx")
+    return tmp_path / "book.xlsx"
+
+
+FRAME = pd.DataFrame(
+    {
+        "id": ["007", "NA", "9"],
+        "amount": [1.234, None, 5.678],
+        "grade": pd.Categorical([" A", "b", None]),
+        "active": pd.array([True, None, False], dtype="boolean"),
+        "joined": pd.to_datetime(["1970-01-02 00:00", "1970-01-03 12:00", None]),
+        "level": [1.0, 2.0, None],
+    }
+)
+
+
+def assert_is_the_frame(table):
+    assert table.ids == ["007", "NA", "9"]
+    kinds = [detect(table, name, np.arange(3)).kind for name in table.names]
+    assert kinds == ["number", "category", "boolean", "date", "number"]
+    np.testing.assert_array_equal(numbers(table, "amount"), [1.234, np.nan, 5.678])
+    np.testing.assert_array_equal(booleans(table, "active"), [1, np.nan, 0])
+    np.testing.assert_array_equal(dates(table, "joined"), [1, 2.5, np.nan])
+    for name, expected in [("grade", ["a", "b"]), ("level", ["1", "2"])]:
+        codes, values = categories(table, name)
+        assert (codes.tolist(), values) == ([0, 1, -1], expected)
+
+
+def test_every_format_gives_the_same_columns(through):
+    assert_is_the_frame(through(FRAME))
+    assert_is_the_frame(through(FRAME.set_index("id"), index=True))
+    assert_is_the_frame(through(FRAME.set_axis([5, 3, 8]), index=True))
+
+
+def test_cells_read_back_the_same(through, tmp_path):
+    table = through(FRAME)
+    rows = zip(table.ids, *map(table.cells, table.names), strict=True)
+    write_csv(tmp_path / "cut.csv", ["id", *table.names], rows)
+    assert_is_the_frame(read_table("bank", tmp_path / "cut.csv", "id"))
+
+
+def test_evenly_spaced_index_is_the_id(through):
+    frame = pd.DataFrame({"a": [1, 2]}, index=pd.RangeIndex(10, 14, 2, name="id"))
+    assert through(frame, index=True).ids == ["10", "12"]
+
+
+def test_no_rows(through):
+    with pytest.raises(InputError, match="no data rows"):
+        through(FRAME[:0])
+
+
+def test_columns_with_no_values_convert_to_any_type(through):
+    table = through(pd.DataFrame({"id": [1], "x": [None]}))
+    assert all(np.isnan(read(table, "x")).all() for read in (numbers, dates, booleans))
+    assert (categories(table, "x")[0].tolist(), table.cells("x")) == ([-1], [""])
+
+
+@pytest.mark.parametrize(
+    ("ids", "expected"),
+    [
+        ([1001.0, 2.0], ["1001", "2"]),
+        ([2**63 + 1, 1], [str(2**63 + 1), "1"]),
+        ([10**30, "a", 3.0], [str(10**30), "a", "3"]),
+        ([Decimal("10.00"), Decimal("7")], ["10", "7"]),
+    ],
+)
+def test_typed_ids_become_text(ids, expected):
+    assert read_table("bank", pd.DataFrame({"id": ids}), "id").ids == expected
+
+
+@pytest.mark.parametrize(
+    ("ids", "message"),
+    [
+        ([1.0, 2.5], "not whole"),
+        ([1.0, 2.0**53], "lost digits"),
+        (np.array([1, 2**24], dtype=np.float32), "lost digits"),
+        ([1.0, np.nan], "is empty"),
+    ],
+)
+def test_float_ids_that_cannot_be_trusted(ids, message):
+    with pytest.raises(InputError, match=f"party 'bank', DataFrame, row 2: .*{message}"):
+        read_table("bank", pd.DataFrame({"id": ids, "a": 1}), "id")
+
+
+def test_unusual_column_types():
+    frame = pd.DataFrame(
+        {
+            "id": [1, 2],
+            "lists": [[1], [2]],
+            "money": [Decimal("0.1"), Decimal("2.675")],
+            "mixed": [1.234, "n/a"],
+            "wait": pd.to_timedelta(["1min", "2s"]),
+            "zoned": pd.to_datetime(["1970-01-02 02:00+02:00"] * 2),
+            "days": [datetime.date(1970, 1, 2), datetime.datetime(1970, 1, 2, 12)],
+            7: np.array([0.5, 1], dtype=np.float16),
+        }
+    )
+    table = read_table("bank", frame, "id")
+    assert "left out column 'lists'" in table.notices[0]
+    for name, values in {
+        "money": [0.1, 2.675],
+        "mixed": [1.234, np.nan],
+        "wait": [60, 2],
+        "7": [0.5, 1],
+    }.items():
+        np.testing.assert_array_equal(numbers(table, name), values)
+    assert (dates(table, "zoned").tolist(), dates(table, "days").tolist()) == ([1, 1], [1, 1.5])
+
+
+def test_sheet_with_titles_and_a_margin(tmp_path):
+    rows = [["Report"], [], [None, "ID", "a"], [None, 7, 1.234], [], [None, 8.0, "#N/A"]]
+    table = read_table("bank", sheet(tmp_path, [["Notes"]], rows), "id")
+    assert (table.ids, table.names) == (["7", "8"], ["a"])
+    assert table.where(1).endswith("sheet 's1', row 6")
+    np.testing.assert_array_equal(numbers(table, "a"), [1.234, np.nan])
+
+
+def test_two_possible_sheets_need_a_choice(tmp_path):
+    path = sheet(tmp_path, [["id"], [1]], [["id"], [2]])
+    for name in (None, "absent"):
+        with pytest.raises(InputError, match="Set `sheet`"):
+            read_table("bank", path, "id", Dialect(sheet=name))
+    assert read_table("bank", path, "id", Dialect(sheet="S1")).ids == ["2"]
+
+
+def test_sheet_ids_keep_the_zeros_that_the_user_sees(tmp_path):
+    book = openpyxl.load_workbook(path := sheet(tmp_path, [["id"], [7]]))
+    book.active["A2"].number_format = "000"
+    book.save(path)
+    assert read_table("bank", path, "id").ids == ["007"]
+
+
+def test_sheet_problems(tmp_path, monkeypatch):
+    table = read_table("bank", sheet(tmp_path, [["id", "a"], [1, "=A2*2"]]), "id")
+    assert "no stored results" in table.notices[0]
+    with pytest.raises(InputError, match=r"row 2: .*lost digits"):
+        read_table("bank", sheet(tmp_path, [["id"], [10**18]]), "id")
+    with pytest.raises(InputError, match=r"row 3: 'note' stands to the right"):
+        read_table("bank", sheet(tmp_path, [["id"], [1], [2, "note"]]), "id")
+    monkeypatch.setattr(workbook, "MAX_XLSX_BYTES", 100)
+    with pytest.raises(InputError, match="decompresses"):
+        read_table("bank", sheet(tmp_path, [["id"], [1]]), "id")
