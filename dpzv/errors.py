@@ -5,6 +5,7 @@ class DpzvError(Exception):
     """Base of every error that carries a message meant for the user."""
 
     exit_code = 1
+    is_echo = False  # it only passes on another party's failure
 
 
 class InputError(DpzvError):

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+export FLWR_TELEMETRY_ENABLED := 0
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint stubs
+
+demo: .venv/.base
+	$(BIN)/dpzv simulate
+
+test: .venv/.extras
+	$(BIN)/pytest -q -n 2 --dist worksteal
+
+lint: .venv/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+stubs: .venv/.extras
+	$(BIN)/python -m grpc_tools.protoc -Idpzv/transport=proto --python_out=. --pyi_out=. dpzv/transport/wire.proto
+
+$(BIN)/pip:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dpzv needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.extras: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e '.[flower,psi,dev]'
+	touch .venv/.base $@

@@ -1,0 +1,1 @@
+"""The guarantee: plan, accounting, clipping, noise and ledger. See docs/guarantee.md."""

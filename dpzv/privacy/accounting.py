@@ -1,0 +1,59 @@
+"""From privacy events to ε, by dp_accounting's privacy loss distributions."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+import dp_accounting
+from dp_accounting.pld import PLDAccountant
+
+from dpzv.privacy.plan import Event, Plan
+
+# Past this ε the accountant's exponentials overflow.
+_LARGEST_PLD_EPSILON = 500.0
+
+
+def epsilon(events: Sequence[Event], delta: float, coarseness: float = 1.0) -> float:
+    """An upper bound on ε at `delta`, for replacing one row.
+
+    `coarseness` widens the accountant's grid: faster, and a slightly higher bound.
+    """
+    if not events:
+        return 0.0
+    rough = gaussian_epsilon(_mu((e.rate, e) for e in events), delta)
+    worst = max(gaussian_epsilon(2 / event.noise_multiplier, delta) for event in events)
+    if max(rough, worst) > _LARGEST_PLD_EPSILON:
+        return gaussian_epsilon(_mu((1.0, e) for e in events), delta)
+    accountant = PLDAccountant(
+        # This relation doubles the sensitivity, so z is the noise's std over the clip norm.
+        dp_accounting.NeighboringRelation.REPLACE_ONE,
+        value_discretization_interval=1e-4 * coarseness * max(rough, worst / 10, 0.01),
+    )
+    for event in events:
+        release = dp_accounting.GaussianDpEvent(event.noise_multiplier)
+        if event.rate < 1:
+            release = dp_accounting.PoissonSampledDpEvent(event.rate, release)
+        accountant.compose(release, event.count)
+    return float(accountant.get_epsilon(delta))
+
+
+def spent(plan: Plan, charged: Mapping[str, int], coarseness: float = 1.0) -> float | None:
+    """The ε of a plan's first `charged` releases, or None where the plan gives no guarantee."""
+    if plan.epsilon is None or plan.label_epsilon is not None or charged == plan.limits:
+        return plan.epsilon
+    return min(plan.epsilon, epsilon(plan.events(charged), plan.delta, coarseness))
+
+
+def gaussian_mu(target_epsilon: float, delta: float) -> float:
+    """The μ of the Gaussian-DP guarantee that is exactly (ε, δ)."""
+    if math.isinf(target_epsilon):
+        return math.inf
+    return 1 / float(dp_accounting.get_sigma_gaussian(target_epsilon, delta))
+
+
+def gaussian_epsilon(mu: float, delta: float) -> float:
+    return float(dp_accounting.get_epsilon_gaussian(1 / mu, delta))
+
+
+def _mu(rated: Iterable[tuple[float, Event]]) -> float:
+    """Exact where every rate is 1. Otherwise an estimate, good only for sizing the grid."""
+    return math.sqrt(sum(e.count * (2 * rate / e.noise_multiplier) ** 2 for rate, e in rated))

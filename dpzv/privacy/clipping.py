@@ -1,0 +1,47 @@
+"""Bounds on what one row can contribute. All of it is float64, and rows never mix."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# One layer's per-row gradient is the outer product of [rows, m] and [rows, n].
+Factors = tuple[Tensor, Tensor]
+
+
+def clip_rows(rows: Tensor, clip: float | None) -> Tensor:
+    """Scale each of [rows, n] to norm at most `clip`. A non-finite row becomes zero."""
+    rows = rows.double()
+    return _finite(rows * _scales(torch.linalg.vector_norm(rows, dim=1), clip)[:, None])
+
+
+def clipped_sum(rows: Tensor, clip: float | None) -> Tensor:
+    """[n], the sum of `clip_rows`."""
+    rows = rows.double()
+    return _scales(torch.linalg.vector_norm(rows, dim=1), clip) @ _finite(rows)
+
+
+def clipped_outer_sum(layers: Sequence[Factors], clip: float | None) -> Tensor:
+    """`clipped_sum` of the rows' flattened outer products, without building them.
+
+    A row is clipped jointly over all layers, using ‖a ⊗ b‖ = ‖a‖‖b‖.
+    """
+    layers = [(left.double(), right.double()) for left, right in layers]
+    norms = [
+        torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)
+        for left, right in layers
+    ]
+    scales = _scales(torch.linalg.vector_norm(torch.stack(norms), dim=0), clip)[:, None]
+    return torch.cat(
+        [(_finite(left * scales).T @ _finite(right)).flatten() for left, right in layers]
+    )
+
+
+def _scales(norms: Tensor, clip: float | None) -> Tensor:
+    scales = torch.ones_like(norms) if clip is None else (clip / norms).clamp(max=1.0)
+    return torch.where(norms < torch.inf, scales, 0.0)  # NaN fails the comparison too
+
+
+def _finite(values: Tensor) -> Tensor:
+    # A zero scale alone would leave 0 × NaN.
+    return torch.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0)

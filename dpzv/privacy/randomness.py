@@ -1,0 +1,50 @@
+"""Secret randomness: ChaCha20 under a key from the operating system, which is never stored."""
+
+import hashlib
+import math
+import os
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+class SecretRandom:
+    """`insecure_seed` makes every draw predictable. It exists for tests."""
+
+    def __init__(self, insecure_seed: int | None = None, party: str = "server") -> None:
+        key = (
+            os.urandom(32)
+            if insecure_seed is None
+            else hashlib.sha256(f"insecure {party} {insecure_seed}".encode()).digest()
+        )
+        self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+
+    def uniform(self, count: int) -> NDArray[np.float64]:
+        """Midpoints of 2^52 equal cells of (0, 1)."""
+        words = np.frombuffer(self._stream.update(bytes(8 * count)), "<u8")
+        draws: NDArray[np.float64] = ((words >> 12) + 0.5) * 2.0**-52
+        return draws
+
+    def normal(self, count: int) -> Tensor:
+        """[count] standard normal float64 draws, on the CPU."""
+        draws: Tensor = torch.special.ndtri(torch.from_numpy(self.uniform(count)))
+        return draws
+
+    def poisson_sample(self, rows: int, rate: float) -> NDArray[np.int64]:
+        """Each row independently, with a probability rounded down from `rate`."""
+        words = np.frombuffer(self._stream.update(bytes(4 * rows)), "<u4")
+        return np.flatnonzero(words < math.floor(rate * 2**32))
+
+    def padded_sample(self, rows: int, rate: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """A Poisson sample at a public size, and the mask of its real members.
+
+        The size lies 8 standard deviations above the mean. The rare larger sample is kept
+        whole, because cutting it would void the accounting.
+        """
+        members = self.poisson_sample(rows, rate)
+        mean = rows * rate
+        size = max(min(rows, math.ceil(mean + 8 * math.sqrt(mean) + 16)), len(members))
+        return np.pad(members, (0, size - len(members))), np.arange(size) < len(members)
