@@ -1,0 +1,177 @@
+"""From TOML and `--set` values to a checked config whose paths are absolute."""
+
+import copy
+import difflib
+import os
+import tomllib
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from dpzv.config.schema import Config
+from dpzv.errors import InputError
+
+_Schema = TypeVar("_Schema", bound=BaseModel)
+
+# "*" stands for any client's name.
+_PATHS = (
+    "data.root",
+    "privacy.ledger",
+    "server.data",
+    "server.test_data",
+    "clients.*.data",
+    "clients.*.test_data",
+)
+_FACTORIES = ("model.encoder", "model.head", "clients.*.encoder")
+
+
+def load_config(path: Path, settings: Mapping[str, Any] | None = None) -> Config:
+    return build_config(anchored(read_toml(path), path.parent), settings, str(path))
+
+
+def build_config(
+    tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None, origin: str = "the config"
+) -> Config:
+    """`settings` maps dotted keys to values. Relative paths start at the working directory."""
+    merged = copy.deepcopy(dict(tree))
+    for key, value in (settings or {}).items():
+        _assign(merged, _split(key), copy.deepcopy(value), key)
+    return validate(Config, anchored(merged, Path()), origin)
+
+
+def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
+    """KEY=VALUE texts. A value that is not TOML is a string."""
+    settings = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"--set needs KEY=VALUE, as in privacy.epsilon=2, not {pair!r}")
+        try:
+            settings[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            settings[key.strip()] = text
+    return settings
+
+
+def to_toml(config: Config) -> str:
+    """Every key that has a value, defaults included."""
+    return tomli_w.dumps(config.model_dump(exclude_none=True))
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()
+        wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}") from error
+
+
+def validate(schema: type[_Schema], tree: Mapping[str, Any], origin: str) -> _Schema:
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        problems = "\n".join(_explain(schema, problem) for problem in error.errors())
+        raise InputError(f"{origin}: {problems}") from None
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested tables to dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat
+
+
+def anchored(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the tree's paths absolute in place, and those of factories that lie in `folder`."""
+    for pattern in _PATHS:
+        for table, key in _places(tree, pattern.split(".")):
+            table[key] = os.path.abspath(folder / os.path.expanduser(table[key]))
+    for pattern in _FACTORIES:
+        for table, key in _places(tree, pattern.split(".")):
+            module, _, factory = str(table[key]).rpartition(":")
+            file = folder / (module if module.endswith(".py") else f"{module}.py")
+            if module and (module.endswith(".py") or file.is_file()):
+                table[key] = f"{os.path.abspath(file)}:{factory}"
+    return tree
+
+
+def _places(table: Any, parts: list[str]) -> Iterator[tuple[dict[str, Any], str]]:
+    if not isinstance(table, dict):
+        return
+    for key in table if parts[0] == "*" else table.keys() & {parts[0]}:
+        if len(parts) > 1:
+            yield from _places(table[key], parts[1:])
+        elif isinstance(table[key], str | os.PathLike):
+            yield table, key
+
+
+def _split(key: str) -> list[str]:
+    """A dotted key, whose parts may be quoted as in TOML."""
+    try:
+        tree: Any = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        return key.split(".")
+    parts = []
+    while isinstance(tree, dict):
+        ((part, tree),) = tree.items()
+        parts.append(part)
+    return parts
+
+
+def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:
+    for part in parts[:-1]:
+        tree = tree.setdefault(part, {})
+        if not isinstance(tree, dict):
+            raise InputError(f"cannot set {key}: {part!r} is a value, not a section")
+    if isinstance(value, Mapping) and isinstance(tree.get(parts[-1]), dict):
+        for inner, its_value in value.items():
+            _assign(tree[parts[-1]], [inner], its_value, key)
+    else:
+        tree[parts[-1]] = value
+
+
+def _explain(schema: type[BaseModel], problem: Any) -> str:
+    place = [str(part) for part in problem["loc"]]
+    key = ".".join(place)
+    if problem["type"] == "extra_forbidden":
+        return f"unknown key {key!r}. Did you mean {_nearest(schema, place)!r}?"
+    if problem["type"] == "model_type":
+        return f"{key} must be a section of keys (got {problem['input']!r})"
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
+    if isinstance(problem["input"], dict):
+        return f"{key}: {reason}" if key else reason
+    return f"{key} {reason} (got {problem['input']!r:.80})"
+
+
+def _nearest(schema: type[BaseModel], place: list[str]) -> str:
+    """The known key most like a wrong one, which may be misspelt or in the wrong section."""
+
+    def likeness(known: list[str]) -> float:
+        name = difflib.SequenceMatcher(None, known[-1], place[-1].lower()).ratio()
+        return name + 0.25 * (known[:-1] == place[:-1])
+
+    return ".".join(max(_keys(schema, [], place), key=likeness))
+
+
+def _keys(schema: type[BaseModel], prefix: list[str], near: list[str]) -> Iterator[list[str]]:
+    for name, field in schema.model_fields.items():
+        key, inner = [*prefix, name], field.annotation
+        yield key
+        if typing.get_origin(inner) is dict:
+            named = near[: len(key)] == key and len(near) > len(key)
+            key, inner = [*key, near[len(key)] if named else "NAME"], typing.get_args(inner)[1]
+        if isinstance(inner, type) and issubclass(inner, BaseModel):
+            yield from _keys(inner, key, near)

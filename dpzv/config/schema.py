@@ -1,0 +1,287 @@
+"""Every config key, with its type, range and default. None means "derive it"."""
+
+import math
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from dpzv.data.catalogue import DATASETS
+from dpzv.methods import METHODS
+
+SERVER = "server"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+
+
+def check_client_names(names: Iterable[str]) -> None:
+    """A name is also a folder's and a certificate's."""
+    seen = {SERVER}
+    for name in names:
+        if not _NAME.fullmatch(name) or name.lower() in seen:
+            raise ValueError(
+                f"{name!r} cannot be a client's name. Use letters, digits, '-' and '_', and "
+                "neither 'server' nor another client's name in any letter case"
+            )
+        seen.add(name.lower())
+
+
+def _one_of(choices: Any) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _matching(pattern: str, expected: str) -> AfterValidator:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"must be {expected}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _rising(pair: list[float]) -> list[float]:
+    if len(pair) != 2 or not pair[0] < pair[1] or not math.isfinite(pair[1] - pair[0]):
+        raise ValueError("must be [low, high], both finite, with low below high")
+    return pair
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len({name.strip().casefold() for name in names}) < max(len(names), 1):
+        raise ValueError("must list at least one name, and each only once")
+    return names
+
+
+def _epsilon(value: float) -> float:
+    if not (1e-3 <= value <= 100 or value == math.inf):
+        raise ValueError("must be a positive number from 0.001 to 100, or inf for no privacy")
+    return value
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, int | float) else value
+
+
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Count = Annotated[int, Field(gt=0, lt=2**31)]
+Width = Annotated[int, Field(gt=0, le=65_536)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Epsilon = Annotated[float, AfterValidator(_epsilon)]
+Delta = Annotated[float, Field(ge=1e-12, lt=0.5)]
+Range = Annotated[list[float], AfterValidator(_rising)]
+Names = Annotated[list[Annotated[str, BeforeValidator(_as_text)]], AfterValidator(_distinct)]
+Device = Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", '"auto", "cpu" or "cuda:N"')]
+Factory = Annotated[str, _matching(r".+:\w+", '"module:factory"')]
+Encoder = Annotated[str, _matching(r"linear|mlp|.+:\w+", '"linear", "mlp" or "module:factory"')]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Privacy(Section):
+    epsilon: Epsilon = 1.0
+    delta: Delta = 1e-5
+    accounting: Literal["strict", "paper"] = "strict"
+    clip: Positive | None = None
+    head_share: Annotated[float, Field(ge=0.01, le=0.99)] | None = None
+    insecure_noise_seed: int | None = None
+    ledger: str | None = None
+    lifetime_epsilon: Positive | None = None
+    lifetime_delta: Fraction | None = None
+
+    @model_validator(mode="after")
+    def _whole_lifetime(self) -> Self:
+        if [self.ledger, self.lifetime_epsilon, self.lifetime_delta].count(None) in (1, 2):
+            raise ValueError("set ledger, lifetime_epsilon and lifetime_delta together")
+        return self
+
+
+class Upload(Section):
+    epsilon: Epsilon = math.inf
+    delta: Delta = 1e-5
+    clip: Positive = 1.0
+    predictions: Annotated[int, Field(ge=0, le=1000)] = 1
+
+
+class Model(Section):
+    embedding_dim: Width | None = None
+    init: Literal["random", "pca"] | None = None
+    encoder: Encoder = "linear"
+    head: Factory | None = None
+    features: Literal["pixels", "wavelets"] = "pixels"
+    components: Count | None = None
+
+
+class Train(Section):
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    batch_size: Count | None = None
+    directions: Width | None = None
+    direction_shape: Literal["unit", "dense"] = "unit"
+    smoothing: Annotated[float, Field(ge=1e-6, le=1)] = 1e-3
+    rate: Positive | None = None
+    max_staleness: Annotated[float, Field(ge=0)] = 8
+    evaluations: Annotated[int, Field(ge=0, le=1000)] = 10
+    codec: Literal["fp32", "fp16", "int8"] = "fp16"
+
+
+class Head(Section):
+    private: bool = True
+    hidden: Annotated[int, Field(ge=0, le=65_536)] | None = None
+    steps: Count | None = None
+    batch_size: Count | None = None
+    clip: Positive | None = None
+    rate: Positive | None = None
+
+
+class Data(Section):
+    dataset: Annotated[str, _one_of(DATASETS)] | None = None
+    root: str | None = None
+    clients: Annotated[int, Field(gt=0, le=1024)] | None = None
+    validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
+    test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    matching: Literal["psi", "plain"] | None = None
+
+
+class Network(Section):
+    transport: Literal["grpc", "memory"] = "grpc"
+    timeout: Annotated[float, Field(gt=0, le=1e6)] = 600.0
+    on_lost: Literal["stop", "continue"] = "stop"
+
+
+class Column(Section):
+    """What the config states about a column, so that nothing need be fitted."""
+
+    range: Range | None = None
+    categories: Names | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if (self.range is None) == (self.categories is None):
+            raise ValueError("state either range or categories")
+        return self
+
+
+class Party(Section):
+    data: str | None = None
+    test_data: str | None = None
+    id: str = "id"
+    use: list[str] | None = None
+    drop: list[str] = Field(default_factory=list)
+    columns: dict[str, Column] = Field(default_factory=dict)
+    header: list[str] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+    sheet: str | None = None
+    device: Device | None = None
+    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+
+
+class Server(Party):
+    label: str | None = None
+    classes: Names | None = None
+    class_weights: dict[str, Positive] | None = None
+    label_range: Range | None = None
+
+    @model_validator(mode="after")
+    def _one_task(self) -> Self:
+        if self.label_range and (self.classes or self.class_weights):
+            raise ValueError("label_range makes this a regression, which has no classes")
+        if self.classes and len(self.classes) < 2:
+            raise ValueError("classes must list at least two")
+        return self
+
+
+class Client(Party):
+    embedding_dim: Width | None = None
+    encoder: Encoder | None = None
+    delay: Annotated[float, Field(ge=0, le=3600)] = 0.0
+
+
+class Config(Section):
+    method: Annotated[str, _one_of(METHODS)] | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    device: Device = "auto"
+    privacy: Privacy = Privacy()
+    upload: Upload = Upload()
+    model: Model = Model()
+    train: Train = Train()
+    head: Head = Head()
+    data: Data = Data()
+    network: Network = Network()
+    server: Server = Server()
+    clients: dict[str, Client] = Field(default_factory=dict)
+
+    @property
+    def client_names(self) -> tuple[str, ...]:
+        """Sorted, so that the order of a config's sections changes nothing."""
+        if self.data.dataset:
+            return tuple(f"client{number + 1}" for number in range(self.data.clients or 4))
+        return tuple(sorted(self.clients))
+
+    @property
+    def why_not_private(self) -> str | None:
+        if math.isinf(self.privacy.epsilon):
+            return "privacy.epsilon is inf"
+        if self.privacy.insecure_noise_seed is not None:
+            return "privacy.insecure_noise_seed makes the noise predictable"
+        if not self.head.private and self.method != "label-rr":
+            return "head.private is false, so one label can move every reply"
+        return None
+
+    def matches_privately(self, local: bool) -> bool:
+        """Private matching is the default wherever IDs mean something and parties are apart."""
+        if self.data.matching:
+            return self.data.matching == "psi"
+        return not local and not self.data.dataset
+
+    def client(self, name: str) -> Client:
+        """A client's section, with what it leaves out taken from `model`."""
+        section = self.clients.get(name, Client())
+        return section.model_copy(
+            update={
+                "embedding_dim": section.embedding_dim or self.model.embedding_dim,
+                "encoder": section.encoder or self.model.encoder,
+            }
+        )
+
+    def section_name(self, party: str) -> str:
+        return SERVER if party == SERVER else f"clients.{party}"
+
+    def party(self, name: str) -> Party:
+        return self.server if name == SERVER else self.client(name)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        check_client_names(self.clients)
+        if self.data.validation_fraction + self.data.test_fraction >= 1:
+            raise ValueError("data.validation_fraction and data.test_fraction leave no rows")
+        if self.method == "label-rr" and self.server.label_range:
+            raise ValueError('method "label-rr" is for classification, but label_range is set')
+        if self.data.dataset:
+            self._check_dataset(self.data.dataset)
+        elif not self.clients and not self.server.label:
+            raise ValueError("name a data.dataset, or give [server] and [clients.NAME] sections")
+        elif self.model.features != "pixels" or self.data.root or self.data.clients:
+            raise ValueError("model.features, data.root and data.clients need a data.dataset")
+        return self
+
+    def _check_dataset(self, name: str) -> None:
+        side, names = DATASETS[name].side, self.client_names
+        if len(names) > side * side:
+            raise ValueError(
+                f"data.clients is {len(names)}, but {name} has only {side * side} columns"
+            )
+        if self.model.features == "wavelets" and len(names) > side:
+            raise ValueError(f"wavelets need whole pixel rows, so at most {side} data.clients")
+        for party, section in ({SERVER: self.server} | self.clients).items():
+            if section.data or section.test_data or section.columns or self.server.label_range:
+                raise ValueError(f"data.dataset is set, so {party!r} cannot have its own table")
+            if party != SERVER and party not in names:
+                raise ValueError(f"clients.{party}: the clients are {names[0]} to {names[-1]}")

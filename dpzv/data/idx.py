@@ -1,0 +1,115 @@
+"""MNIST and Fashion-MNIST in the IDX format, from a folder or downloaded by torchvision."""
+
+import gzip
+import math
+import struct
+import subprocess
+import sys
+import zlib
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpzv import storage
+from dpzv.errors import InputError
+
+_TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
+_DEBIAN = Path("/usr/share/datasets")
+_CHUNK_ROWS = 4096
+_DOWNLOAD_SECONDS = 600
+
+
+def read_pixels(name: str, root: Path, pixels: range) -> tuple[NDArray[np.uint8], int]:
+    """[rows, pixels] from 0 to 255, and how many of the last rows are test rows."""
+    return _both(name, root, "images-idx3-ubyte", (28, 28), pixels)
+
+
+def read_labels(name: str, root: Path) -> tuple[NDArray[np.int64], int]:
+    labels, test_rows = _both(name, root, "labels-idx1-ubyte", (), range(1))
+    if labels.max(initial=0) > 9:
+        raise InputError(f"the {name} labels in {root} are not all from 0 to 9")
+    return labels[:, 0].astype(np.int64), test_rows
+
+
+def default_root(name: str, shared: Path | None, cache: Path) -> Path:
+    """The data set's folder under `shared` if it is there, else Debian's, else the cache."""
+    for folder in shared, _DEBIAN:
+        if folder is not None and (folder / name).is_dir():
+            return folder / name
+    return (shared or cache) / name
+
+
+def _both(
+    name: str, root: Path, suffix: str, shape: tuple[int, ...], keep: range
+) -> tuple[NDArray[np.uint8], int]:
+    train, test = (
+        _read(_find(name, root, f"{p}-{suffix}"), shape, keep) for p in ("train", "t10k")
+    )
+    return np.concatenate([train, test]), len(test)
+
+
+def _find(name: str, root: Path, stem: str) -> Path:
+    def present() -> Path | None:
+        folders = root, root / "raw", root / _TORCHVISION[name] / "raw"
+        paths = (folder / (stem + end) for folder in folders for end in (".gz", ""))
+        return next((path for path in paths if path.is_file()), None)
+
+    if (path := present()) is None:
+        if any(root.glob("*-ubyte*")):
+            raise InputError(f"data.root: {root} has some of {name}'s files, but no {stem}.gz")
+        _download(name, root)
+    elif path.parent.name == "raw" and (root / ".lock").exists():
+        _download(name, root)  # another party may be halfway through it
+    if (path := present()) is None:
+        raise InputError(f"data.root: {root} has no {stem}.gz")
+    return path
+
+
+def _download(name: str, root: Path) -> None:
+    """In a process of its own: it gets a deadline, and a client never loads the labels."""
+    failure = (
+        f"{name} is not in {root}, and torchvision could not download it: {{}}. Set data.root, or "
+        f"DPZV_DATA, to the folder that holds its four IDX files."
+    )
+    code = f"import sys, torchvision; torchvision.datasets.{_TORCHVISION[name]}(sys.argv[1], download=True)"  # noqa: E501
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        (root / ".lock").touch()
+    except OSError as error:
+        raise InputError(failure.format(error.strerror)) from error
+    held = storage.lock(root / ".lock", _DOWNLOAD_SECONDS)
+    if held is None:
+        raise InputError(failure.format("another download has not ended"))
+    with held:
+        if not (root / ".lock").exists():  # the lock's earlier holder succeeded
+            return
+        try:
+            command = [sys.executable, "-c", code, str(root)]
+            subprocess.run(command, capture_output=True, timeout=_DOWNLOAD_SECONDS, check=True)
+        except subprocess.TimeoutExpired:
+            raise InputError(failure.format(f"no end after {_DOWNLOAD_SECONDS} s")) from None
+        except subprocess.CalledProcessError as error:
+            reason = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+            raise InputError(failure.format(reason)) from None
+        (root / ".lock").unlink()
+
+
+def _read(path: Path, shape: tuple[int, ...], keep: range) -> NDArray[np.uint8]:
+    """Stream the file, so that a client never holds more than a chunk of others' pixels."""
+    size = math.prod(shape)
+    try:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
+            magic, rows, *found = struct.unpack(
+                f">{len(shape) + 2}I", file.read(4 * len(shape) + 8)
+            )
+            if magic != 0x801 + len(shape) or tuple(found) != shape:
+                raise ValueError("its header is not that of this data set's IDX file")
+            chunks = []
+            for start in range(0, rows, _CHUNK_ROWS):
+                count = min(_CHUNK_ROWS, rows - start)
+                chunk = np.frombuffer(file.read(count * size), np.uint8).reshape(count, size)
+                chunks.append(chunk[:, keep.start : keep.stop].copy())
+            return np.concatenate(chunks)
+    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from error

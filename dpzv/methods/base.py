@@ -1,0 +1,74 @@
+"""What a method adds to the one client loop and the one server."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from torch import Tensor, nn
+
+from dpzv.privacy.mechanisms import GaussianMechanism
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A method's settings where the config gives none, from simulations/tune.py."""
+
+    epochs: float
+    directions: int = 1
+    rate: float = 1.0  # a multiple of the rule in `parties.recipe`
+    clip: float = 1.0  # times √directions
+    head_share: float = 0.5
+    head_rate: float = 1.0
+    head_steps: int = 400
+
+
+@dataclass(frozen=True)
+class Link:
+    """What one client and the server both know about their exchange."""
+
+    client: str
+    width: int
+    directions: int
+    per_unit: bool
+    seed: int
+
+
+class Learner(Protocol):
+    """A method's client side. `inputs` are the batch's [rows, features]."""
+
+    def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The embeddings [rows, width], and the differences if the method sends any."""
+
+    def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
+        """For each trainable tensor, from the server's flat reply."""
+
+
+class Method(ABC):
+    defaults: ClassVar[Defaults]
+    trains_clients: ClassVar[bool] = True
+    synchronous: ClassVar[bool] = False  # a step waits for every client's upload
+    backpropagates: ClassVar[bool] = False  # then ε cannot cover the clients' features
+    zeroth_order_head: ClassVar[bool] = False
+    randomises_labels: ClassVar[bool] = False  # and adds no other noise
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    @abstractmethod
+    def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner: ...
+
+    def differences_shape(self, rows: int) -> tuple[int, ...] | None:
+        return None
+
+    def reply_size(self, rows: int) -> int:
+        return self.link.directions
+
+    @abstractmethod
+    def answer(
+        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+    ) -> Tensor:
+        """The reply, from each row's loss gradient [rows, width] at this client's embedding.
+
+        It must call `mechanism` exactly once, on values whose row i depends on row i alone, and
+        let `gradients` reach the result in no other way.
+        """

@@ -1,0 +1,49 @@
+"""DPZV (Zhang, Chen, Liu, Brinton, arXiv 2502.20565), with K jointly clipped directions."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from dpzv.methods.base import Defaults, Learner, Method
+from dpzv.models.encoders import LinearEncoder, squash
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.zeroth.directions import Directions, units
+from dpzv.zeroth.estimators import DenseEstimator, Estimator, UnitEstimator
+
+
+@dataclass(frozen=True)
+class _ForwardOnly:
+    estimator: Estimator
+
+    def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        return self.estimator.probe(step, inputs)
+
+    def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
+        return self.estimator.gradient(step, reply)
+
+
+class Dpzv(Method):
+    defaults = Defaults(epochs=10, directions=64)
+
+    def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
+        directions, count = Directions(secret), self.link.directions
+        if self.link.per_unit:
+            assert isinstance(encoder, LinearEncoder)
+            return _ForwardOnly(UnitEstimator(encoder.linear, squash, directions, count, smoothing))
+        return _ForwardOnly(DenseEstimator(encoder, directions, count, smoothing))
+
+    def differences_shape(self, rows: int) -> tuple[int, ...]:
+        shape = rows, self.link.directions
+        return shape if self.link.per_unit else (*shape, self.link.width)
+
+    def answer(
+        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+    ) -> Tensor:
+        assert differences is not None
+        # By the chain rule, these equal (loss₊ − loss₋) / 2λ up to O(λ²).
+        if self.link.per_unit:
+            unit = units(step, self.link.directions, self.link.width, gradients.device)
+            slopes = gradients.gather(1, unit.expand(len(gradients), -1)) * differences
+        else:
+            slopes = (differences @ gradients[:, :, None])[:, :, 0]
+        return mechanism.sum(slopes) / len(slopes)

@@ -1,0 +1,51 @@
+"""The built-in encoders."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+_BOUND = 3.0
+_HIDDEN = 32
+
+
+def squash(values: Tensor) -> Tensor:
+    """Nearly the identity within ±1, and never beyond ±3."""
+    return _BOUND * torch.tanh(values / _BOUND)
+
+
+class LinearEncoder(nn.Module):
+    """[rows, inputs] to [rows, width]: one linear layer, squashed."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(inputs, width)
+        nn.init.orthogonal_(self.linear.weight)
+        nn.init.zeros_(self.linear.bias)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return squash(self.linear(inputs))
+
+    @torch.no_grad()
+    def start_from(self, mean: NDArray[np.float64], axes: NDArray[np.float64]) -> None:
+        """Project on `axes` [inputs, n] about `mean`. Units beyond n keep their random start."""
+        count = axes.shape[1]
+        self.linear.weight[:count] = torch.from_numpy(axes.T.copy())
+        self.linear.bias[:count] = torch.from_numpy(-mean @ axes)
+
+
+class MlpEncoder(nn.Module):
+    """[rows, inputs] to [rows, width] through one smooth hidden layer."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.hidden = nn.Linear(inputs, _HIDDEN)
+        self.output = nn.Linear(_HIDDEN, width)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return squash(self.output(nn.functional.gelu(self.hidden(inputs))))
+
+
+ENCODERS: dict[str, Callable[[int, int], nn.Module]] = {"linear": LinearEncoder, "mlp": MlpEncoder}

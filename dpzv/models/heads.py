@@ -1,0 +1,119 @@
+"""Heads, and their gradients row by row."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+from torch.nn import functional
+
+from dpzv.models.task import Loss
+
+# How many per-row gradient entries of a user's head exist at once.
+_CHUNK_ENTRIES = 2**22
+_BIAS_INPUT = 0.5
+
+
+class NetworkHead(nn.Module):
+    """A linear model, plus one layer of `hidden` ReLU units beside it.
+
+    Inputs and activations are scaled to about unit norm. So weights of about 1 suit any width,
+    and one clip norm and one rate suit all the layers. The last column of a weight is its bias.
+    """
+
+    def __init__(self, inputs: int, outputs: int, hidden: int) -> None:
+        super().__init__()
+        self.direct = nn.Parameter(torch.zeros(outputs, inputs + 1))
+        self.inner = nn.Parameter(torch.randn(hidden, inputs + 1))
+        self.outer = nn.Parameter(torch.zeros(outputs, hidden))
+        self.input_scale = 1 / math.sqrt(inputs)
+        self.hidden_scale = math.sqrt(2 / max(hidden, 1))
+
+    def activations(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The scaled inputs, the hidden units and the outputs."""
+        scaled = functional.pad(inputs * self.input_scale, (0, 1), value=_BIAS_INPUT)
+        hidden = torch.relu(scaled @ self.inner.T) * self.hidden_scale
+        return scaled, hidden, scaled @ self.direct.T + hidden @ self.outer.T
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.activations(inputs)[2]
+
+
+class RowGradients(Protocol):
+    """Derivatives of each row's own loss. `inputs` are [rows, width], `targets` [rows]."""
+
+    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients [rows, width], and the head's outputs."""
+
+    def by_weights(
+        self, inputs: Tensor, targets: Tensor, mask: Tensor
+    ) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        """Chunks of rows, each as the factors of its gradients. Rows outside `mask` give zero."""
+
+
+def row_gradients(head: nn.Module, loss: Loss) -> RowGradients:
+    return _ClosedForm(head, loss) if type(head) is NetworkHead else _Mapped(head, loss)
+
+
+class _ClosedForm:
+    """Backpropagation through `NetworkHead`, without a graph or per-row weight gradients."""
+
+    def __init__(self, head: NetworkHead, loss: Loss) -> None:
+        self._head = head
+        self._loss = loss
+
+    @torch.no_grad()
+    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        head = self._head
+        _, hidden, outputs = head.activations(inputs)
+        at_outputs = self._loss.gradient(outputs, targets)
+        at_inputs = torch.addmm(
+            at_outputs @ head.direct, self._at_hidden(at_outputs, hidden), head.inner
+        )
+        return at_inputs[:, :-1] * head.input_scale, outputs
+
+    @torch.no_grad()
+    def by_weights(
+        self, inputs: Tensor, targets: Tensor, mask: Tensor
+    ) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        scaled, hidden, outputs = self._head.activations(inputs)
+        at_outputs = self._loss.gradient(outputs, targets) * mask[:, None]
+        at_hidden = self._at_hidden(at_outputs, hidden)
+        yield [(at_outputs, scaled), (at_hidden, scaled), (at_outputs, hidden)]
+
+    def _at_hidden(self, at_outputs: Tensor, hidden: Tensor) -> Tensor:
+        return (at_outputs @ (self._head.outer * self._head.hidden_scale)) * hidden.sign()
+
+
+class _Mapped:
+    """Any module, run on each row alone, so that rows cannot mix whatever it does."""
+
+    def __init__(self, head: nn.Module, loss: Loss) -> None:
+        self._head = head
+        self._loss = loss
+        self._weights = {n: w.detach() for n, w in head.named_parameters() if w.requires_grad}
+
+    def _row(
+        self, weights: dict[str, Tensor], row: Tensor, target: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        outputs = functional_call(self._head, weights, (row[None],))
+        return self._loss.values(outputs, target[None])[0], outputs[0]
+
+    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        each = vmap(grad(self._row, argnums=1, has_aux=True), in_dims=(None, 0, 0))
+        gradients, outputs = each(self._weights, inputs, targets)
+        return gradients.detach(), outputs.detach()
+
+    def by_weights(
+        self, inputs: Tensor, targets: Tensor, mask: Tensor
+    ) -> Iterator[list[tuple[Tensor, Tensor]]]:
+        each = vmap(grad(self._row, has_aux=True), in_dims=(None, 0, 0))
+        chunk = max(1, _CHUNK_ENTRIES // sum(w.numel() for w in self._weights.values()))
+        parts = zip(inputs.split(chunk), targets.split(chunk), mask.split(chunk), strict=True)
+        for rows, their_targets, members in parts:
+            gradients, _ = each(self._weights, rows, their_targets)
+            yield [
+                (members[:, None], g.detach().reshape(len(rows), -1)) for g in gradients.values()
+            ]

@@ -1,0 +1,182 @@
+"""The refit head: the best model that the server can fit on the true labels, without privacy.
+
+It blends linear models and early-stopped networks. Every choice is made on held-out folds of the
+training rows. Nothing here may ever reach a client, or be loaded back into training.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+from dpzv.models.custom import seeded
+from dpzv.models.task import Loss, Task
+
+_PENALTIES = (0.3, 3.0, 30.0, 300.0)  # on the sum of the rows' losses
+_LINEAR_ROWS = 30_000
+_HELD_OUT_ROWS = 20_000
+_CHUNK = 16_384
+_PATIENCE = 8
+
+
+class Member(nn.Module):
+    """One network per fold, run together, on the first `sizes[0]` input columns."""
+
+    def __init__(self, folds: int, sizes: Sequence[int]) -> None:
+        super().__init__()
+        self.sizes = list(sizes)
+        shapes = list(itertools.pairwise(sizes))
+        self.weights = nn.ParameterList(
+            torch.randn(folds, rows, columns) / math.sqrt(rows) for rows, columns in shapes
+        )
+        self.biases = nn.ParameterList(torch.zeros(folds, 1, columns) for _, columns in shapes)
+        nn.init.zeros_(self.weights[-1])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[rows, width] to [folds, rows, outputs]."""
+        values = inputs[:, : self.sizes[0]]
+        for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
+            values = (torch.relu(values) if layer else values) @ weight + bias
+        return values
+
+
+class Refit(nn.Module):
+    mean: Tensor
+    scale: Tensor
+    shares: Tensor
+
+    def __init__(self, mean: Tensor, scale: Tensor, members: Sequence[Member], shares: Tensor):
+        super().__init__()
+        self.members = nn.ModuleList(members)
+        self.layout = [[len(member.weights[0]), member.sizes] for member in members]
+        for name, tensor in {"mean": mean, "scale": scale, "shares": shares}.items():
+            self.register_buffer(name, tensor)
+
+    @classmethod
+    def restore(
+        cls, layout: Sequence[tuple[int, Sequence[int]]], state: Mapping[str, Tensor]
+    ) -> "Refit":
+        with seeded(0):
+            members = [Member(folds, sizes) for folds, sizes in layout]
+        refit = cls(state["mean"], state["scale"], members, state["shares"])
+        refit.load_state_dict(state)
+        return refit
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        """[rows, width] to [rows, outputs]."""
+        standard = (inputs - self.mean) / self.scale
+        outputs = torch.stack([member(standard).mean(0) for member in self.members])
+        return (self.shares[:, None, None] * outputs).sum(0)
+
+
+def fit_refit(
+    inputs: Tensor, targets: Tensor, task: Task, own_columns: int, seed: int
+) -> tuple[Refit, Refit | None]:
+    """The joint model, and the model of the first `own_columns` inputs alone, if there are any.
+
+    The second one's members are in the first one's blend, so clients that add nothing do no harm.
+    """
+    with seeded(seed), torch.enable_grad():
+        mean, scale = inputs.mean(0), inputs.std(0)
+        # Columns far below the usual spread are mostly noise, so they are not blown up to it.
+        scale = scale.clamp(min=max(0.5 * float(scale.median()), 1e-6))
+        folds = _Folds((inputs - mean) / scale, targets, task)
+        alone = folds.members(own_columns) if own_columns else []
+        joint = alone + folds.members(inputs.shape[1])
+        return (
+            Refit(mean, scale, joint, folds.blend(joint)),
+            Refit(mean, scale, alone, folds.blend(alone)) if alone else None,
+        )
+
+
+@torch.no_grad()
+def apply_in_chunks(module: nn.Module, inputs: Tensor) -> Tensor:
+    """A module's outputs for many rows, in bounded memory."""
+    return torch.cat([module(chunk) for chunk in inputs.split(_CHUNK)])
+
+
+class _Folds:
+    """The training rows, shuffled. Fold f holds out the f-th run of `held` rows."""
+
+    def __init__(self, inputs: Tensor, targets: Tensor, task: Task) -> None:
+        self.rows = rows = len(inputs)
+        order = torch.randperm(rows).to(inputs.device)
+        self.inputs, self.targets = inputs[order], targets[order]
+        self.loss = Loss(task, inputs.device)
+        self.outputs = task.outputs
+        self.count = 5 if rows < 10_000 else 3 if rows < 40_000 else 1
+        self.held = max(1, rows // 5 if self.count == 5 else min(rows // 10, _HELD_OUT_ROWS))
+        position = torch.arange(rows, device=inputs.device) // self.held
+        self.trains = position != torch.arange(self.count, device=inputs.device)[:, None]
+
+    def members(self, columns: int) -> list[Member]:
+        linear = min((self._linear(columns, penalty) for penalty in _PENALTIES), key=self._score)
+        return [linear, self._network(columns)]
+
+    def blend(self, members: Sequence[Member]) -> Tensor:
+        """Shares that sum to 1, by exponentiated gradient steps on the held-out loss."""
+        outputs = torch.stack([self._held_out(member) for member in members])
+        logits = outputs.new_zeros(len(members), requires_grad=True)
+        optimiser = torch.optim.Adam([logits], lr=0.1)
+        for _ in range(60):
+            optimiser.zero_grad()
+            blended = torch.tensordot(logits.softmax(0), outputs, dims=1)
+            self.loss.values(blended, self.targets[: len(blended)]).mean().backward()
+            optimiser.step()
+        return logits.detach().softmax(0)
+
+    @torch.no_grad()
+    def _held_out(self, member: nn.Module) -> Tensor:
+        parts = self.inputs[: self.count * self.held].split(self.held)
+        return torch.cat([member(part)[fold] for fold, part in enumerate(parts)])
+
+    def _score(self, member: nn.Module) -> float:
+        outputs = self._held_out(member)
+        return float(self.loss.values(outputs, self.targets[: len(outputs)]).mean())
+
+    def _training_loss(self, member: Member, rows: Tensor | slice) -> Tensor:
+        values: Tensor = self.loss.values(member(self.inputs[rows]), self.targets[rows])
+        return (values * self.trains[:, rows]).mean(1).sum()
+
+    def _linear(self, columns: int, penalty: float) -> Member:
+        member = Member(self.count, [columns, self.outputs]).to(self.inputs.device)
+        rows = min(self.rows, _LINEAR_ROWS)
+        optimiser = torch.optim.LBFGS(
+            member.parameters(), max_iter=40, history_size=10, line_search_fn="strong_wolfe"
+        )
+
+        def objective() -> Tensor:
+            optimiser.zero_grad()
+            value: Tensor = self._training_loss(member, slice(-rows, None))
+            value = value + penalty / (2 * rows) * member.weights[0].square().sum()
+            value.backward()
+            return value
+
+        optimiser.step(objective)
+        return member
+
+    def _network(self, columns: int) -> Member:
+        hidden = [256, 128] if self.count == 1 else [64, 64]
+        member = Member(self.count, [columns, *hidden, self.outputs]).to(self.inputs.device)
+        optimiser = torch.optim.AdamW(member.parameters(), lr=3e-3, weight_decay=0.05, fused=True)
+        batch = min(max(self.rows // 50, 64), 256)
+        period = min(max(self.rows // (2 * batch), 10), 200)
+        average = AveragedModel(member, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / period))
+        best, kept, waited = math.inf, member.state_dict(), 0
+        for _ in range(60):
+            for rows in torch.randint(self.rows, (period, batch)).to(self.inputs.device):
+                optimiser.zero_grad()
+                self._training_loss(member, rows).backward()
+                optimiser.step()
+                average.update_parameters(member)
+            score, waited = self._score(average), waited + 1
+            if score < best:
+                best, waited = score, 0
+                kept = {name: value.clone() for name, value in average.module.state_dict().items()}
+            if waited == _PATIENCE:
+                break
+        member.load_state_dict(kept)
+        return member

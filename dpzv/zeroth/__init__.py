@@ -1,0 +1,1 @@
+"""Seeded directions, two-point estimates, and the update that they drive."""

@@ -1,0 +1,144 @@
+"""Two-point estimates by forward passes only. The stored weights are never perturbed."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from dpzv.zeroth.directions import Directions, units
+
+# How many perturbed weights, and how many rows × directions, one batched pass may hold.
+_BATCHED_WEIGHTS = 2**22
+_BATCHED_ROWS = 2**17
+
+
+def trainable(module: nn.Module) -> dict[str, nn.Parameter]:
+    """The tensors that training may change. A tied one appears once."""
+    return {name: tensor for name, tensor in module.named_parameters() if tensor.requires_grad}
+
+
+class Estimator(Protocol):
+    def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The centre [rows, width], and the differences (h₊ − h₋) / 2λ."""
+
+    def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
+        """(1/K) Σ slopes[k] u_k, for each trainable tensor."""
+
+
+class DenseEstimator:
+    """Every direction perturbs every trainable tensor. Differences are [rows, K, width]."""
+
+    def __init__(
+        self, module: nn.Module, directions: Directions, count: int, smoothing: float
+    ) -> None:
+        self._module = module
+        self._weights = {name: tensor.detach() for name, tensor in trainable(module).items()}
+        self._directions = directions
+        self._count = count
+        self._smoothing = smoothing
+        self._chunk = max(1, _BATCHED_WEIGHTS // sum(w.numel() for w in self._weights.values()))
+        self._batched = count > 1
+
+    @torch.no_grad()
+    def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        sums, differences = [], []
+        chunk = min(self._chunk, max(1, _BATCHED_ROWS // len(inputs)))
+        for _, signs in self._chunks(step, chunk):
+            plus, minus = (self._forward(signs, side * self._smoothing, inputs) for side in (1, -1))
+            sums.append((plus + minus).sum(0))
+            differences.append((plus - minus).transpose(0, 1) / (2 * self._smoothing))
+        return torch.stack(sums).sum(0) / (2 * self._count), torch.cat(differences, dim=1)
+
+    def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
+        totals = [torch.zeros_like(weight) for weight in self._weights.values()]
+        for first, signs in self._chunks(step, self._chunk):
+            for total, sign in zip(totals, signs.values(), strict=True):
+                part = slopes[first : first + len(sign)] / self._count
+                total += torch.tensordot(part, sign, dims=1)
+        return totals
+
+    def _chunks(self, step: int, chunk: int) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        for first in range(0, self._count, chunk):
+            count = min(chunk, self._count - first)
+            yield (
+                first,
+                {
+                    name: self._directions.signs(
+                        name, step, first, count, weight.numel(), weight.device
+                    ).reshape(count, *weight.shape)
+                    for name, weight in self._weights.items()
+                },
+            )
+
+    def _forward(self, signs: dict[str, Tensor], shift: float, inputs: Tensor) -> Tensor:
+        """[directions, rows, width], from perturbed copies of the weights."""
+
+        def one(sign: dict[str, Tensor]) -> Tensor:
+            moved = {name: w.add(sign[name], alpha=shift) for name, w in self._weights.items()}
+            outputs: Tensor = functional_call(self._module, moved, (inputs,))
+            return outputs
+
+        if self._batched:
+            try:
+                outputs: Tensor = vmap(one)(signs)
+                return outputs
+            except RuntimeError:  # the module uses an operation that vmap cannot batch
+                self._batched = False
+        count = len(next(iter(signs.values())))
+        return torch.stack([one({name: s[k] for name, s in signs.items()}) for k in range(count)])
+
+
+class UnitEstimator:
+    """For a linear layer and a pointwise activation. Differences are [rows, K].
+
+    Direction k perturbs the weights of one output unit only, scaled by √width so that the
+    estimate stays unbiased. The other units' differences are zero, and are neither computed nor
+    sent. The variance equals the dense form's, at 1/width of its work and bytes.
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        activation: Callable[[Tensor], Tensor],
+        directions: Directions,
+        count: int,
+        smoothing: float,
+    ) -> None:
+        self._weight, self._bias = layer.weight.detach(), layer.bias.detach()
+        self._activation = activation
+        self._directions = directions
+        self._count = count
+        self._smoothing = smoothing
+        self._latest: tuple[int, Tensor, Tensor] | None = None
+
+    def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        signs, unit = self._draw(step)
+        width = len(self._bias)
+        # One product gives the unperturbed sums and how each direction shifts them.
+        weights = torch.cat([self._weight, signs[:, :-1]])
+        both = torch.addmm(torch.cat([self._bias, signs[:, -1]]), inputs, weights.T)
+        sums, shifts = both[:, :width], both[:, width:]
+        base = sums.gather(1, unit.expand(len(inputs), -1))
+        size = self._smoothing * math.sqrt(width)
+        plus = self._activation(base.add(shifts, alpha=size))
+        minus = self._activation(base.sub_(shifts, alpha=size))
+        return self._activation(sums), plus.sub_(minus).div_(2 * self._smoothing)
+
+    def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
+        signs, unit = self._draw(step)
+        width = len(self._bias)
+        chosen = unit == torch.arange(width, device=unit.device)[:, None]
+        total = (chosen * (slopes * (math.sqrt(width) / self._count))) @ signs
+        return [total[:, :-1], total[:, -1]]
+
+    def _draw(self, step: int) -> tuple[Tensor, Tensor]:
+        """[K, inputs + 1] signs for a unit's weights and bias, and [K] units."""
+        if self._latest is None or self._latest[0] != step:
+            width, inputs = self._weight.shape
+            device = self._weight.device
+            signs = self._directions.signs("linear", step, 0, self._count, inputs + 1, device)
+            self._latest = step, signs, units(step, self._count, width, device)
+        return self._latest[1:]
