@@ -1,0 +1,3 @@
+from dpzv.cli import main
+
+main()

@@ -1,0 +1,47 @@
+"""The `dpzv` command. Commands import what they need when they run, so that --help is quick."""
+
+import sys
+
+import typer
+
+from dpzv.cli import deploying, planning, simulating, tables
+from dpzv.errors import DpzvError, RunError
+from dpzv.runtime.process import Interrupted, interruptible
+from dpzv.text import printable
+
+app = typer.Typer(
+    help="Private vertical federated learning with forward passes only.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # its tracebacks would print local variables, labels too
+    rich_markup_mode=None,
+)
+for command in (
+    simulating.simulate,
+    tables.init,
+    tables.check,
+    tables.predict,
+    planning.privacy,
+    deploying.certs,
+    deploying.server,
+    deploying.client,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")  # a terminal may lack ε
+    try:
+        with interruptible():
+            app()
+    except Interrupted as signal_name:
+        _fail(RunError(f"interrupted by {signal_name}. A run goes on from here with --resume."))
+    except DpzvError as error:
+        _fail(error)
+
+
+def _fail(error: DpzvError) -> None:
+    print(f"error: {printable(str(error))}", file=sys.stderr)
+    sys.exit(error.exit_code)

@@ -1,0 +1,45 @@
+"""Arguments that several commands share."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from dpzv.errors import InputError
+
+if TYPE_CHECKING:
+    from dpzv.config import Config
+
+
+class HeadChoice(StrEnum):
+    REFIT = "refit"
+    PRIVATE = "private"
+
+
+ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable."),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")]
+Head = Annotated[
+    HeadChoice, typer.Option(help="The head that scores. The refit one is not private.")
+]
+
+
+def read_config(path: Path, settings: list[str] | None) -> "Config":
+    from dpzv.config import load_config, parse_settings
+
+    return load_config(path, parse_settings(settings or ()))
+
+
+def named_files(option: str, pairs: Iterable[str]) -> dict[str, Path]:
+    files = {}
+    for pair in pairs:
+        name, equals, file = pair.partition("=")
+        if not (name and equals and file) or name in files:
+            raise InputError(f"{option} needs PARTY=FILE, once for each party, not {pair!r}")
+        files[name] = Path(file)
+    return files

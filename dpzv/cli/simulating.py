@@ -1,0 +1,49 @@
+"""`dpzv simulate`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpzv.cli.options import Resume, Settings, read_config
+from dpzv.cli.summaries import show_result
+from dpzv.cli.terminal import live_progress, say, show_logs
+from dpzv.errors import InputError
+
+_DEMO = Path(__file__).with_name("demo.toml")
+
+
+def simulate(
+    config: Annotated[
+        Path | None, typer.Argument(help="A TOML config. Without one: the built-in demo.")
+    ] = None,
+    settings: Settings = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The run directory. Default: a new one under runs/.")
+    ] = None,
+    resume: Resume = False,
+) -> None:
+    """Train on one machine, with a process for each party."""
+    from dpzv.runtime import simulation
+    from dpzv.runtime.folder import CONFIG_FILE
+
+    show_logs()
+    if resume and out is None:
+        raise InputError("--resume needs --out, the run directory to go on with")
+    out = out or _fresh_directory(config.stem if config else "demo")
+    stored = resume and config is None and (out / CONFIG_FILE).exists()
+    loaded = read_config(out / CONFIG_FILE if stored else config or _DEMO, settings)
+    with live_progress() as report:
+        result, control = simulation.simulate(loaded, out, resume, report), None
+        if config is None and loaded.data.dataset == "digits" and loaded.method != "frozen":
+            frozen, folder = loaded.model_copy(update={"method": "frozen"}), out / "frozen.control"
+            control = simulation.simulate(frozen, folder, folder.exists(), report)
+    show_result(result, control)
+    say(f"The run is in {out}")
+
+
+def _fresh_directory(name: str) -> Path:
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (stem + f"-{attempt}" * (attempt > 1) for attempt in range(1, 1000))
+    return next(path for name in names if not (path := Path("runs", name)).exists())

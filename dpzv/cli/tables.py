@@ -1,0 +1,111 @@
+"""`dpzv init`, `dpzv check` and `dpzv predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpzv.cli.options import ConfigPath, Head, HeadChoice, Settings, named_files, read_config
+from dpzv.cli.summaries import show_findings
+from dpzv.cli.terminal import say, show_logs
+from dpzv.errors import InputError
+
+
+def init(
+    files: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[PARTY=]FILE...",
+            help="The parties' files. The one with the label column is the server's.",
+        ),
+    ],
+    id_column: Annotated[str | None, typer.Option("--id", help="The ID column.")] = None,
+    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
+    out: Annotated[Path, typer.Option(help="The config to write.")] = Path("dpzv.toml"),
+    cut: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Cut one table into a server and N clients."),
+    ] = None,
+    client: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A partner whose file you do not have. Repeatable."),
+    ] = None,
+    epsilon: float = 1.0,
+    label_range: Annotated[
+        tuple[float, float] | None,
+        typer.Option(metavar="LOW HIGH", help="The label's public range, for a regression."),
+    ] = None,
+    header: Annotated[
+        str | None, typer.Option(metavar="A,B,...", help="Column names, if one file has none.")
+    ] = None,
+    dialect: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="How the files are written, as in decimal=,"),
+    ] = None,
+) -> None:
+    """Write a short config for the parties' files."""
+    from dpzv.runtime.drafting import Request, draft
+
+    show_logs()
+    keys = {key: value for key, _, value in (pair.partition("=") for pair in dialect or ())}
+    names = {"header": [name.strip() for name in header.split(",")]} if header else {}
+    request = Request(files, id_column, label, label_range, epsilon, client or [], keys | names)
+    say(*draft(request, out, cut), f"Wrote {out}. Next: dpzv check {out}")
+
+
+def check(
+    config: ConfigPath,
+    party: Annotated[str | None, typer.Option(help="Look at this party's file alone.")] = None,
+    settings: Settings = None,
+) -> None:
+    """Show each party's rows and columns, and the privacy plan. Trains nothing."""
+    loaded = read_config(config, settings)
+
+    from dpzv.config import SERVER
+    from dpzv.runtime.checking import check_all, check_alone
+    from dpzv.runtime.simulation import require_files
+    from dpzv.runtime.sources import Supplied
+
+    show_logs()
+    parties = (SERVER, *loaded.client_names)
+    named = [name for name in parties if loaded.party(name).data]
+    present = [name for name in named if Path(str(loaded.party(name).data)).exists()]
+    if party is None and len(named) == 1:
+        party = named[0]
+    if party is not None:
+        show_findings(check_alone(loaded, party))
+        return
+    try:
+        require_files(loaded)
+    except InputError as error:
+        alone = f". To look at one party's file alone, add --party {present[0]}" if present else ""
+        raise InputError(f"{error}{alone}") from None
+    show_findings(check_all(loaded, Supplied()))
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="A finished run.")],
+    data: Annotated[
+        list[str], typer.Option(metavar="PARTY=FILE...", help="Each party's new rows.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="SCORES.csv")],
+    more_data: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
+    head: Head = HeadChoice.REFIT,
+    settings: Settings = None,
+) -> None:
+    """Score new rows with a finished run."""
+    from dpzv.config import parse_settings
+    from dpzv.runtime.folder import stored_config
+
+    files = named_files("--data", [*data, *(more_data or ())])
+    loaded = stored_config(run, parse_settings(settings or ()))
+    if any(out.resolve() == file.resolve() for file in files.values()):
+        raise InputError(f"--out {out} is one of the --data files, and would overwrite it")
+
+    from dpzv.runtime.prediction import predict_locally
+    from dpzv.runtime.sources import Supplied
+
+    show_logs()
+    scored = predict_locally(loaded, run, head.value, Supplied(tables=files))
+    scored.write(out)
+    say(f"Scored {len(scored.columns['prediction']):,} rows into {out}")

@@ -1,0 +1,282 @@
+"""The one client loop, for every method and every way to launch."""
+
+import hashlib
+import logging
+import secrets
+import time
+from collections.abc import Generator
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dpzv.config import Config
+from dpzv.config.settings import shared_settings
+from dpzv.data.holding import Holding, Matrix, Preprocessing, Rows
+from dpzv.data.split import Counts
+from dpzv.errors import InputError
+from dpzv.methods import METHODS
+from dpzv.models.encoders import LinearEncoder
+from dpzv.models.refit import apply_in_chunks
+from dpzv.parties import messages
+from dpzv.parties.encoder import EncoderSpec, initialise
+from dpzv.parties.greeting import Hello, Welcome, greet
+from dpzv.parties.matching import send_keys
+from dpzv.parties.messages import Conversation, Message, ProtocolError
+from dpzv.parties.terms import Offer, Terms, Usage
+from dpzv.parties.upload import UploadNoise
+from dpzv.privacy.schedule import fingerprint
+from dpzv.record import Record
+from dpzv.zeroth.descent import Descent
+from dpzv.zeroth.estimators import trainable
+
+
+class Enrolment(Record):
+    """All that a client fixes once. With the server's replies it determines the encoder."""
+
+    terms: Terms
+    offer: Offer
+    preprocessing: Preprocessing
+    digest: str
+    secret: str
+    scale: float
+
+
+class Journal(Protocol):
+    """Where a client keeps what must outlive its process."""
+
+    def begin(self, training: "Training", keys: list[str]) -> None: ...
+    def stepped(self, training: "Training", reply: Tensor | None) -> None: ...
+    def trained(self, training: "Training") -> Usage: ...
+    def finished(self) -> None: ...
+
+
+class Training:
+    """A client's encoder, its rows [rows, features] in split order, and its place in the run."""
+
+    def __init__(
+        self,
+        name: str,
+        enrolment: Enrolment,
+        encoder: nn.Module,
+        features: Tensor,
+        smoothing: float,
+    ) -> None:
+        self.enrolment, self.terms = enrolment, enrolment.terms
+        self.encoder = encoder
+        self.features = features
+        self.method = self.terms.method_for(name, enrolment.offer)
+        self.noise: UploadNoise | None = None
+        self.step = 0
+        self.consistent = True  # false while the weights are ahead of `step`
+        steps = self.terms.plan.schedule.steps
+        self.descent: Descent | None = None
+        if steps:
+            if not enrolment.offer.trainable:
+                raise InputError(
+                    f'the encoder of client {name!r} has no trainable weights. Use method "frozen".'
+                )
+            self.learner = self.method.learner(encoder, bytes.fromhex(enrolment.secret), smoothing)
+            reach = self.terms.rate * enrolment.scale
+            self.descent = Descent(list(trainable(encoder).values()), reach, steps)
+
+    def inputs(self) -> Tensor:
+        rows = torch.from_numpy(self.terms.plan.schedule.batch(self.step))
+        return self.features.index_select(0, rows.to(self.features.device))
+
+    def advance(self, inputs: Tensor, reply: Tensor | None) -> None:
+        """Apply the reply of the current step. A step that a crash lost has none."""
+        self.consistent = False
+        if reply is not None and self.descent is not None:
+            gradient = self.learner.gradient(self.step, inputs, reply.to(inputs.device))
+            self.descent.step(self.step, gradient)
+        self.step += 1
+        self.consistent = True
+
+
+class Client:
+    """Without a `journal` it only checks: it stops once the terms are known.
+
+    `local` says that this is a simulation, in which the secret seed derives from `seed`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        holding: Holding,
+        spec: EncoderSpec,
+        device: torch.device,
+        local: bool,
+        journal: Journal | None,
+    ) -> None:
+        self.name = holding.party
+        self.training: Training | None = None
+        self.enrolment: Enrolment | None = None
+        self._config = config
+        self.holding = holding
+        self._spec = spec
+        self._device = device
+        self._local = local
+        self._journal = journal
+        self._log = logging.getLogger(f"dpzv.{self.name}")
+
+    def resume(self, enrolment: Enrolment, keys: list[str]) -> Training:
+        """The encoder is at its random start; the caller loads its checkpoint."""
+        rows = self.holding.locate(keys)
+        if (rows < 0).any() or self.holding.digest(
+            enrolment.preprocessing, rows
+        ) != enrolment.digest:
+            raise InputError(
+                f"the data of client {self.name!r} is not what this run began with. Restore the "
+                "file, or start a new run."
+            )
+        matrix = self.holding.encode(enrolment.preprocessing, rows)
+        return self._enrol(enrolment, self._spec.build(matrix.shape[1])[0], matrix)
+
+    def limit(self, kind: str) -> int:
+        if kind == messages.STEP and self.training:
+            return self.training.method.reply_size(self.training.terms.plan.schedule.largest_batch)
+        return messages.MOST_ID_BYTES if kind in (messages.BLIND, messages.ROWS) else 0
+
+    def converse(self) -> Conversation:
+        welcome = yield from greet(
+            Hello(
+                purpose="train" if self._journal else "check",
+                settings=shared_settings(self._config, self.name, self._local),
+                run=self.training.terms.run if self.training else None,
+            )
+        )
+        if self.training is None:
+            yield from self._join(welcome)
+        if self.training is not None and self._journal is not None:
+            if not welcome.finished:
+                yield from self._train(self.training, self._journal, welcome)
+            self._journal.finished()
+        yield Message(messages.BYE)
+
+    def _join(self, welcome: Welcome) -> Conversation:
+        if not welcome.matched:
+            yield from send_keys(self.holding.keys, self._config.matches_privately(self._local))
+        answer = yield Message(messages.ROWS)
+        keys, counts = answer.keys(), answer.parse(Counts)
+        rows = self.holding.locate(keys)
+        if (rows < 0).any() or len(keys) != counts.total or not counts.train:
+            raise InputError(
+                f"client {self.name!r} lacks rows that the server has matched with it. If its file "
+                "changed, restore it, or start the server anew."
+            )
+        self._log.info("%s of its %s rows are common to all", len(rows), len(self.holding.keys))
+        preprocessing, matrix = self._encode(rows, counts)
+        encoder, width = self._spec.build(matrix.shape[1])
+        linear = isinstance(encoder, LinearEncoder)
+        init = self._config.model.init
+        if init == "pca" and not linear:
+            raise InputError(f'client {self.name!r}: model.init = "pca" needs the linear encoder')
+        pca = init == "pca" or (init is None and linear and preprocessing.fitted)
+        offer = Offer(
+            width=width,
+            columns=self.holding.raw_width(preprocessing),
+            features=matrix.shape[1],
+            per_unit=linear and self._config.train.direction_shape == "unit",
+            trainable=bool(trainable(encoder)),
+            fitted=pca or preprocessing.fitted,
+            upload_noise=self._config.upload.epsilon < float("inf"),
+        )
+        terms = (yield Message(messages.OFFER, fields=offer.model_dump())).parse(Terms)
+        if (
+            terms.method not in METHODS
+            or terms.counts != counts
+            or terms.plan.schedule.rows != counts.train
+        ):
+            raise ProtocolError("the server's terms do not fit the matched rows")
+        self.enrolment = Enrolment(
+            terms=terms,
+            offer=offer,
+            preprocessing=preprocessing,
+            digest=self.holding.digest(preprocessing, rows),
+            secret=self._secret(),
+            scale=initialise(encoder, matrix[: counts.train], pca, terms.plan.schedule.steps > 0),
+        )
+        if self._journal is not None:
+            self._journal.begin(self._enrol(self.enrolment, encoder, matrix), keys)
+
+    def _encode(self, rows: Rows, counts: Counts) -> tuple[Preprocessing, Matrix]:
+        preprocessing = self.holding.fit(rows[: counts.train])
+        matrix = self.holding.encode(preprocessing, rows)
+        for notice in self.holding.notices:
+            self._log.warning("%s", notice)
+        if not matrix.shape[1]:
+            raise InputError(f"client {self.name!r} has no usable column besides its ID")
+        return preprocessing, matrix
+
+    def _secret(self) -> str:
+        if self._local:
+            return hashlib.sha256(
+                f"directions {self._config.seed} {self.name}".encode()
+            ).hexdigest()
+        return secrets.token_hex(32)
+
+    def _enrol(self, enrolment: Enrolment, encoder: nn.Module, matrix: Matrix) -> Training:
+        features = torch.from_numpy(matrix).to(self._device)
+        smoothing = self._config.train.smoothing
+        self.enrolment = enrolment
+        self.training = Training(
+            self.name, enrolment, encoder.to(self._device), features, smoothing
+        )
+        return self.training
+
+    def _train(self, training: Training, journal: Journal, welcome: Welcome) -> Conversation:
+        terms, counts = training.terms, training.terms.counts
+        if welcome.next_step < training.step:
+            raise InputError(
+                f"client {self.name!r} has applied {training.step} steps, but the server's ledger "
+                f"knows of {welcome.next_step}: the server's folder is an older copy."
+            )
+        if terms.plan.schedule.steps and not welcome.filled:
+            yield self._embed(training, messages.FILL, 0, slice(counts.train))
+        while (step := training.step) < terms.plan.schedule.steps:
+            fresh = step >= welcome.next_step
+            if fresh and step in terms.evaluations and terms.evaluated_rows:
+                rows = slice(counts.train, counts.train + terms.evaluated_rows)
+                yield self._embed(training, messages.EVALUATE, step, rows)
+            inputs = training.inputs()
+            reply = yield from self._exchange(training, inputs, fresh)
+            training.advance(inputs, reply)
+            journal.stepped(training, reply)
+        yield self._embed(training, messages.HOLDOUT, step, slice(counts.train, None))
+        final = self._embed(training, messages.FINAL, step, slice(counts.train))
+        usage = journal.trained(training).model_dump()
+        yield Message(final.kind, step, usage, final.tensors, final.precision)
+
+    def _exchange(
+        self, training: Training, inputs: Tensor, fresh: bool
+    ) -> Generator[Message, Message, Tensor | None]:
+        """A step that the server has behind it needs no upload: its reply comes from the log."""
+        step = training.step
+        request = Message(messages.STEP, step)
+        if fresh:
+            if delay := self._config.client(self.name).delay:
+                time.sleep(delay)
+            embeddings, differences = training.learner.upload(step, inputs)
+            if training.noise is not None:
+                embeddings, differences = training.noise.step(step, embeddings, differences)
+            tensors = {"embeddings": embeddings}
+            if differences is not None:
+                tensors["differences"] = differences
+            batch = fingerprint(training.terms.plan.schedule.batch(step))
+            request = Message(
+                messages.STEP, step, {"batch": batch}, tensors, self._config.train.codec
+            )
+        answer = yield request
+        if not answer.tensors:
+            return None
+        reply = answer.floats("reply", (training.method.reply_size(len(inputs)),))
+        return reply.nan_to_num(0.0, 0.0, 0.0)
+
+    def _embed(self, training: Training, kind: str, step: int, rows: slice) -> Message:
+        embeddings = apply_in_chunks(training.encoder, training.features[rows])
+        if training.noise is not None:
+            embeddings = training.noise.rows(kind, step, embeddings)
+        # Held-out rows go at full precision, so that scores match later predictions.
+        precision = "fp32" if kind == messages.HOLDOUT else self._config.train.codec
+        return Message(kind, step, tensors={"embeddings": embeddings}, precision=precision)

@@ -1,0 +1,51 @@
+"""A client's encoder at its start."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from dpzv.data.holding import Matrix
+from dpzv.data.projection import principal_axes
+from dpzv.errors import InputError
+from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
+from dpzv.models.encoders import ENCODERS, LinearEncoder
+
+DEFAULT_WIDTH = 16
+# An encoder that will train starts small, so that training outweighs the random projection.
+_TRAINING_GAIN = 0.2
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    client: str
+    source: ModuleSource
+    width: int | None
+    seed: int
+
+    def build(self, features: int) -> tuple[nn.Module, int]:
+        """The module at its random start, and its width."""
+        width = self.width or min(features, DEFAULT_WIDTH)
+        role = f"the encoder of client {self.client!r}"
+        digest = hashlib.sha256(f"{self.seed} {self.client}".encode()).digest()
+        with seeded(int.from_bytes(digest[:7], "little")):
+            if isinstance(self.source, str) and self.source in ENCODERS:
+                return ENCODERS[self.source](features, width), width
+            module, outputs = build(self.source, features, width, role)
+        if self.width not in (None, outputs):
+            raise InputError(f"{role} has {outputs} outputs, but embedding_dim is {self.width}")
+        return module, outputs
+
+
+def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, will_train: bool) -> float:
+    """Set the start, and return the size of weight by which updates are scaled."""
+    if not isinstance(encoder, LinearEncoder):
+        return 2 * weight_scale(encoder)
+    if pca:
+        encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features))
+    scale = float(encoder.linear.weight.detach().square().mean().sqrt())
+    if will_train and not pca:
+        with torch.no_grad():
+            encoder.linear.weight *= _TRAINING_GAIN
+    return scale

@@ -1,0 +1,82 @@
+"""The private head: DP-SGD on secret Poisson samples of the cache."""
+
+import torch
+from torch import Tensor, nn
+
+from dpzv.errors import InputError
+from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
+from dpzv.models.heads import NetworkHead, row_gradients
+from dpzv.models.task import Loss
+from dpzv.parties.terms import Setup
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.privacy.plan import HEAD, Plan
+from dpzv.privacy.randomness import SecretRandom
+from dpzv.privacy.releases import Releases
+from dpzv.zeroth.descent import Descent
+from dpzv.zeroth.directions import Directions
+from dpzv.zeroth.estimators import DenseEstimator, trainable
+
+_MOMENTUM = 0.9
+_SMOOTHING = 1e-3
+
+
+def build_head(setup: Setup, source: ModuleSource | None) -> nn.Module:
+    """The head at its start, which depends on the public seed alone."""
+    with seeded(setup.terms.plan.schedule.seed):
+        if source is None:
+            return NetworkHead(setup.head_inputs, setup.task.outputs, setup.head_hidden)
+        head, outputs = build(source, setup.head_inputs, setup.task.outputs, "the head")
+    if outputs != setup.task.outputs or not trainable(head):
+        raise InputError(
+            f"the head must have trainable weights and {setup.task.outputs} outputs (one for each "
+            f"class, or one for a regression), but it has {outputs} outputs"
+        )
+    return head
+
+
+class HeadTraining:
+    """The weights change by released values only, so the log of releases rebuilds them."""
+
+    def __init__(
+        self,
+        head: nn.Module,
+        loss: Loss,
+        plan: Plan,
+        rate: float,
+        zeroth_order: bool,
+        releases: Releases,
+        random: SecretRandom,
+    ) -> None:
+        self.step = 0
+        self.gradients = row_gradients(head, loss)
+        self._loss = loss
+        self._plan = plan
+        self._releases = releases
+        self._random = random
+        self._mechanism = GaussianMechanism(plan.head, random)
+        self._weights = list(trainable(head).values())
+        reach = rate * (1.0 if isinstance(head, NetworkHead) else 3 * weight_scale(head))
+        self._descent = Descent(self._weights, reach, plan.head_steps, _MOMENTUM)
+        directions = Directions(f"head {plan.schedule.seed}".encode())
+        self._estimator = DenseEstimator(head, directions, 1, _SMOOTHING) if zeroth_order else None
+
+    def train_until(self, end: int, inputs: Tensor, targets: Tensor) -> None:
+        """`inputs` and `targets` start with the training rows."""
+        for step in range(self.step, end):
+            noisy = self._releases.release(HEAD, step, lambda: self.noisy_sum(inputs, targets))
+            if noisy is not None:
+                noisy = noisy.to(inputs.device)
+                gradient = self._estimator.gradient(step, noisy) if self._estimator else [noisy]
+                self._descent.step(step, gradient)
+            self.step = step + 1
+
+    def noisy_sum(self, inputs: Tensor, targets: Tensor) -> Tensor:
+        """One release. `Descent` rescales it, so it needs no divisor."""
+        sample = self._random.padded_sample(self._plan.schedule.rows, self._plan.head_rate)
+        rows, mask = (torch.from_numpy(part).to(inputs.device) for part in sample)
+        inputs, targets = inputs.index_select(0, rows), targets.index_select(0, rows)
+        if self._estimator is None:
+            return self._mechanism.outer_sum(self.gradients.by_weights(inputs, targets, mask))
+        outputs, differences = self._estimator.probe(self.step, inputs)
+        slopes = (differences[:, 0] * self._loss.gradient(outputs, targets)).sum(1)
+        return self._mechanism.sum((slopes * mask)[:, None])

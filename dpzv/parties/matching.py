@@ -1,0 +1,87 @@
+"""Finding the rows that all parties have, by private set intersection or in the clear.
+
+The server learns its overlap with each client. Each client learns the overlap of all parties.
+"""
+
+from collections.abc import Generator, Sequence
+from functools import cached_property
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from dpzv.errors import InputError
+from dpzv.parties.messages import BLIND, IDS, Message, ProtocolError, as_octets, key_tensors
+
+
+def psi_library() -> Any:
+    try:
+        import private_set_intersection.python as psi
+    except ImportError as error:
+        raise InputError(
+            'private ID matching needs the "psi" extra: run `pip install ".[psi]"` in the clone. '
+            'Or set data.matching = "plain" at every party, which shows the server all IDs.'
+        ) from error
+    return psi
+
+
+def send_keys(keys: Sequence[str], private: bool) -> Generator[Message, Message, None]:
+    """The client's side."""
+    if not private:
+        yield Message(IDS, tensors=key_tensors(sorted(keys)))
+        return
+    psi = psi_library()
+    request = psi.Request()
+    answer = yield Message(BLIND)
+    side = psi.server.CreateWithNewKey(True)
+    try:
+        request.ParseFromString(answer.octets("request"))
+        response = side.ProcessRequest(request)
+    except (DecodeError, RuntimeError):
+        raise ProtocolError("the server's blinded IDs are malformed") from None
+    # RAW sends every blinded ID, sorted, in place of a filter, so there are no false matches.
+    setup = side.CreateSetupMessage(0.0, 0, list(keys), psi.DataStructure.RAW)
+    parts = {"setup": setup, "response": response}
+    yield Message(
+        IDS, tensors={name: as_octets(p.SerializeToString()) for name, p in parts.items()}
+    )
+
+
+class Matching:
+    """The server's side."""
+
+    def __init__(self, keys: Sequence[str], private: bool) -> None:
+        self.keys = keys
+        self.overlaps: dict[str, set[str]] = {}
+        self.sizes: dict[str, int] = {}
+        self.unmatched: dict[str, list[str]] = {}  # the clients' own; plain matching only
+        self._side = psi_library().client.CreateWithNewKey(True) if private else None
+
+    @cached_property
+    def blinded(self) -> Message:
+        if self._side is None:
+            raise ProtocolError("this server matches IDs in the clear")
+        request = self._side.CreateRequest(list(self.keys)).SerializeToString()
+        return Message(BLIND, tensors={"request": as_octets(request)})
+
+    def receive(self, client: str, message: Message) -> None:
+        if self._side is None:
+            theirs = message.keys()
+            overlap = set(self.keys).intersection(theirs)
+            self.sizes[client] = len(theirs)
+            self.unmatched[client] = [key for key in theirs if key not in overlap]
+        else:
+            psi = psi_library()
+            setup, response = psi.ServerSetup(), psi.Response()
+            try:
+                setup.ParseFromString(message.octets("setup"))
+                response.ParseFromString(message.octets("response"))
+                overlap = {self.keys[row] for row in self._side.GetIntersection(setup, response)}
+            except (DecodeError, RuntimeError, IndexError):
+                raise ProtocolError("the client's blinded IDs are malformed") from None
+            self.sizes[client] = len(setup.raw.encrypted_elements)
+        self.overlaps[client] = overlap
+
+    def common(self) -> list[str]:
+        """In the order of the server's keys."""
+        shared = set.intersection(*self.overlaps.values())
+        return [key for key in self.keys if key in shared]

@@ -1,0 +1,112 @@
+"""What parties say to each other. proto/wire.proto gives the order and the contents."""
+
+import json
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+import torch
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from dpzv.errors import InputError, RunError
+
+PROTOCOL_VERSION = 1
+
+HELLO, BLIND, IDS, ROWS, OFFER = "hello", "blind", "ids", "rows", "offer"
+FILL, STEP, EVALUATE, HOLDOUT, FINAL = "fill", "step", "evaluate", "holdout", "final"
+PREDICT, BYE = "predict", "bye"
+
+# Which of a party's byte counts each kind of message belongs to. The rest are "setup".
+PURPOSES = dict.fromkeys((FILL, STEP, FINAL), "training") | {
+    EVALUATE: "evaluation",
+    HOLDOUT: "evaluation",
+}
+# The plan cannot bound what is sent before it exists.
+MOST_ID_BYTES = 2**30
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Message:
+    """An answer has the kind and step of its request."""
+
+    kind: str
+    step: int = 0
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    tensors: Mapping[str, Tensor] = field(default_factory=dict)
+    precision: str = "fp32"  # how float tensors travel; they arrive as float32
+
+    def parse(self, model: type[_Model]) -> _Model:
+        try:
+            return model.model_validate(self.fields)
+        except ValidationError:
+            raise ProtocolError(f"the fields of a {self.kind!r} message are malformed") from None
+
+    def floats(self, name: str, shape: Sequence[int]) -> Tensor:
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.dtype != torch.float32 or tensor.shape != tuple(shape):
+            raise ProtocolError(
+                f"a {self.kind!r} message must hold {name!r} as floats of shape {list(shape)}"
+            )
+        return tensor
+
+    def octets(self, name: str) -> bytes:
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.dtype != torch.uint8:
+            raise ProtocolError(f"a {self.kind!r} message must hold {name!r} as bytes")
+        return tensor.numpy().tobytes()
+
+    def keys(self) -> list[str]:
+        try:
+            keys = json.loads(self.octets("keys").decode())
+            "".join(keys).encode()  # refuses anything but valid text
+        except (ValueError, TypeError, RecursionError):
+            keys = None
+        if not isinstance(keys, list):
+            raise ProtocolError(f"a {self.kind!r} message must hold 'keys' as a JSON list of text")
+        return keys
+
+
+def as_octets(content: bytes) -> Tensor:
+    return torch.from_numpy(np.frombuffer(content, np.uint8).copy())
+
+
+def key_tensors(keys: Sequence[str]) -> dict[str, Tensor]:
+    return {"keys": as_octets(json.dumps(list(keys), separators=(",", ":")).encode())}
+
+
+class ProtocolError(RunError):
+    """A peer broke the protocol. The text goes to that peer, so it holds public values only."""
+
+
+class Refusal(InputError):
+    """A client cannot take part as it is set up. The text goes to it, as above."""
+
+
+# A client yields requests and is sent the answers.
+Conversation = Generator[Message, Message, None]
+
+
+class Service(Protocol):
+    """The server, as a transport sees it. Calls never overlap."""
+
+    def limit(self, client: str, kind: str) -> int:
+        """The most tensor entries that such a message may hold."""
+
+    def handle(self, client: str, message: Message) -> Message | None:
+        """None means "not yet": ask again once another message has been handled."""
+
+
+class Caller(Protocol):
+    """A client, as a transport sees it."""
+
+    name: str
+
+    def limit(self, kind: str) -> int:
+        """The most tensor entries that such an answer may hold."""
+
+    def converse(self) -> Conversation:
+        """From the greeting on. After a lost link it is called anew."""

@@ -1,0 +1,117 @@
+"""Scores of predictions against labels. They depend on labels, so they stay with the server."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Scores = NDArray[np.float64]  # [rows, classes] probabilities, or [rows, 1] values
+Labels = NDArray[Any]
+Weighted = Callable[[NDArray[np.float64]], float]
+
+_RESAMPLES = 500
+_RESAMPLED_ROWS = 20_000_000
+_CALIBRATION_BINS = 10
+
+
+def measure(scores: Scores, labels: Labels) -> dict[str, float | None]:
+    """A figure that these rows leave undefined, such as the AUC of one class, is None."""
+    if not len(labels):
+        return {}
+    ones = np.ones(len(labels))
+    if scores.shape[1] == 1:
+        errors, variance = scores[:, 0] - labels, labels.var()
+        figures = {
+            "rmse": _rmse(scores, labels)(ones),
+            "mae": np.abs(errors).mean(),
+            "r2": 1 - np.square(errors).mean() / variance if variance else math.nan,
+        }
+    else:
+        chances = scores[np.arange(len(labels)), labels]
+        figures = {
+            "accuracy": _accuracy(scores, labels)(ones),
+            "log_loss": -np.log(np.maximum(chances, 1e-15)).mean(),
+            "calibration_error": sum(
+                row["rows"] * abs(row["predicted"] - row["observed"]) / len(labels)
+                for row in calibration(scores, labels)
+            ),
+        }
+        if scores.shape[1] == 2:
+            figures["auc"] = _auc(scores, labels)(ones)
+        present = [1] if scores.shape[1] == 2 else np.unique(labels)
+        figures["pr_auc"] = np.mean(
+            [_average_precision(scores[:, c], labels == c) for c in present]
+        )
+    return {name: _number(value) for name, value in figures.items()}
+
+
+def headline(outputs: int) -> str:
+    """The figure by which models are compared."""
+    return {1: "rmse", 2: "auc"}.get(outputs, "accuracy")
+
+
+def gain(joint: Scores, rival: Scores, labels: Labels, seed: int) -> dict[str, float | None]:
+    """How much better `joint` is on the headline figure, with a paired 95% bootstrap interval."""
+    name, rows = headline(joint.shape[1]), len(labels)
+    metric = {"rmse": _rmse, "auc": _auc, "accuracy": _accuracy}[name]
+    ours, theirs, sign = metric(joint, labels), metric(rival, labels), -1 if name == "rmse" else 1
+    random = np.random.default_rng(seed)
+    draws = []
+    for _ in range(max(100, min(_RESAMPLES, _RESAMPLED_ROWS // rows))):
+        weights = np.bincount(random.integers(rows, size=rows), minlength=rows).astype(float)
+        draws.append(sign * (ours(weights) - theirs(weights)))
+    defined = [draw for draw in draws if not math.isnan(draw)] or [math.nan]
+    low, high = np.quantile(defined, [0.025, 0.975])
+    value = sign * (ours(np.ones(rows)) - theirs(np.ones(rows)))
+    return {"gain": _number(value), "low": _number(low), "high": _number(high)}
+
+
+def calibration(scores: Scores, labels: Labels) -> list[dict[str, float]]:
+    """Predicted against observed frequency: of the second class if binary, else of the top one."""
+    chosen = np.ones(len(labels), int) if scores.shape[1] == 2 else scores.argmax(1)
+    predicted, observed = scores[np.arange(len(labels)), chosen], labels == chosen
+    bins = np.minimum(np.nan_to_num(predicted) * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(
+        int
+    )
+    return [
+        {
+            "predicted": float(np.nan_to_num(predicted[bins == index]).mean()),
+            "observed": float(observed[bins == index].mean()),
+            "rows": int((bins == index).sum()),
+        }
+        for index in np.unique(bins)
+    ]
+
+
+def _number(value: Any) -> float | None:
+    return float(value) if math.isfinite(value) else None
+
+
+def _accuracy(scores: Scores, labels: Labels) -> Weighted:
+    right = scores.argmax(1) == labels
+    return lambda weights: float(np.average(right, weights=weights))
+
+
+def _rmse(scores: Scores, labels: Labels) -> Weighted:
+    squares = np.square(scores[:, 0] - labels)
+    return lambda weights: math.sqrt(np.average(squares, weights=weights))
+
+
+def _auc(scores: Scores, labels: Labels) -> Weighted:
+    """The rows are ranked once, so that each of a bootstrap's weightings takes linear time."""
+    ranks = np.unique(scores[:, 1], return_inverse=True)[1]
+
+    def weighted(weights: NDArray[np.float64]) -> float:
+        negative, positive = (np.bincount(ranks, weights * (labels == side)) for side in (0, 1))
+        pairs = negative.sum() * positive.sum()
+        return float(positive @ (negative.cumsum() - negative / 2) / pairs) if pairs else math.nan
+
+    return weighted
+
+
+def _average_precision(scores: NDArray[np.float64], truth: NDArray[np.bool_]) -> float:
+    ranks = np.unique(-scores, return_inverse=True)[1]
+    hits, seen = np.bincount(ranks, truth), np.bincount(ranks)
+    return float(hits @ (hits.cumsum() / seen.cumsum()) / hits.sum()) if truth.any() else math.nan

@@ -1,0 +1,90 @@
+"""Joint prediction: each client embeds the new rows, and only the server gets the scores."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from torch import Tensor
+
+from dpzv.errors import InputError
+from dpzv.parties.greeting import Hello, greet
+from dpzv.parties.matching import Matching, send_keys
+from dpzv.parties.messages import (
+    BLIND,
+    BYE,
+    MOST_ID_BYTES,
+    PREDICT,
+    ROWS,
+    Conversation,
+    Message,
+    ProtocolError,
+    key_tensors,
+)
+from dpzv.parties.overlap import OverlapError, suspicions
+from dpzv.parties.reception import Reception
+
+
+class PredictionServer(Reception):
+    def __init__(
+        self, run: str, widths: Mapping[str, int], settings: Mapping[str, str], matching: Matching
+    ) -> None:
+        super().__init__("predict", dict.fromkeys(widths, settings), matching)
+        self.run = run
+        self.keys: list[str] = []
+        self.overlaps = matching.overlaps
+        self.embeddings: dict[str, Tensor] = {}
+        self._widths = widths
+
+    def awaited(self) -> Sequence[str]:
+        return [name for name in self.clients if name not in self.embeddings]
+
+    def _settle(self, matching: Matching) -> Message:
+        self.keys = matching.common()
+        if not self.keys:
+            raise OverlapError(0, 1, suspicions(matching, local=False))
+        return Message(ROWS, tensors=key_tensors(self.keys))
+
+    def _entries(self, client: str, kind: str) -> int:
+        return len(self.keys) * self._widths[client]
+
+    def _serve(self, client: str, message: Message) -> Message:
+        if message.kind != PREDICT:
+            raise ProtocolError("this server only predicts")
+        self.embeddings[client] = message.floats(
+            "embeddings", (len(self.keys), self._widths[client])
+        )
+        return Message(PREDICT)
+
+
+class PredictionClient:
+    """`embed` gives the embeddings of some of `keys`. A broken link does not repeat it."""
+
+    def __init__(
+        self,
+        name: str,
+        hello: Hello,
+        keys: Sequence[str],
+        private_matching: bool,
+        embed: Callable[[list[str]], Tensor],
+    ) -> None:
+        self.name = name
+        self.common: list[str] = []
+        self.done = False
+        self._hello = hello
+        self._keys = keys
+        self._private_matching = private_matching
+        self._embed = embed
+        self._embeddings: Tensor | None = None
+
+    def limit(self, kind: str) -> int:
+        return MOST_ID_BYTES if kind in (BLIND, ROWS) else 0
+
+    def converse(self) -> Conversation:
+        if not (yield from greet(self._hello)).matched:
+            yield from send_keys(self._keys, self._private_matching)
+        common = (yield Message(ROWS)).keys()
+        if not set(self._keys).issuperset(common):
+            raise InputError(f"client {self.name!r} lacks rows that the server has matched with it")
+        if self._embeddings is None or common != self.common:
+            self.common, self._embeddings = common, self._embed(common)
+        yield Message(PREDICT, tensors={"embeddings": self._embeddings})
+        self.done = True
+        yield Message(BYE)

@@ -1,0 +1,91 @@
+"""What the server does first, whatever its purpose: greet the clients and match their IDs."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+
+from dpzv.parties.greeting import Hello, Purpose, Welcome, admit
+from dpzv.parties.matching import Matching
+from dpzv.parties.messages import (
+    BLIND,
+    BYE,
+    HELLO,
+    IDS,
+    MOST_ID_BYTES,
+    ROWS,
+    Message,
+    ProtocolError,
+)
+
+log = logging.getLogger("dpzv.server")
+
+
+class Reception(ABC):
+    """`settings` has, for each client, what that client must agree with."""
+
+    def __init__(
+        self, purpose: Purpose, settings: Mapping[str, Mapping[str, str]], matching: Matching | None
+    ) -> None:
+        self.clients = tuple(settings)
+        self.run: str | None = None
+        self.rows: Message | None = None
+        self.left: set[str] = set()  # clients that have said goodbye
+        self._purpose = purpose
+        self._settings = settings
+        self._matching = matching
+        self._greeted: set[str] = set()
+
+    @abstractmethod
+    def awaited(self) -> Sequence[str]:
+        """The clients whose work is not done yet."""
+
+    @abstractmethod
+    def _settle(self, matching: Matching) -> Message:
+        """Decide the rows, once every client's IDs are in."""
+
+    @abstractmethod
+    def _serve(self, client: str, message: Message) -> Message | None:
+        """Any message that follows the matching."""
+
+    @abstractmethod
+    def _entries(self, client: str, kind: str) -> int:
+        """The limit for such a message."""
+
+    def _welcome(self, client: str, hello: Hello) -> Welcome:
+        return Welcome(matched=self.rows is not None)
+
+    def limit(self, client: str, kind: str) -> int:
+        if client not in self._greeted:
+            return 0
+        return MOST_ID_BYTES if kind == IDS else self._entries(client, kind)
+
+    def handle(self, client: str, message: Message) -> Message | None:
+        if message.kind == HELLO:
+            self._greeted.discard(client)
+            hello = admit(message, self._purpose, self._settings[client], self.run)
+            welcome = self._welcome(client, hello)
+            self._greeted.add(client)
+            log.info("client %r joined", client)
+            return Message(HELLO, fields=welcome.model_dump())
+        if client not in self._greeted:
+            raise ProtocolError("the first message must be a greeting")
+        if message.kind == BYE:
+            self.left.add(client)
+            return Message(BYE)
+        if message.kind == ROWS:
+            return self.rows
+        if message.kind in (BLIND, IDS):
+            return self._match(client, message)
+        if self.rows is None:
+            raise ProtocolError("the IDs are not matched yet")
+        return self._serve(client, message)
+
+    def _match(self, client: str, message: Message) -> Message:
+        if self._matching is None:
+            raise ProtocolError("the IDs are matched already")
+        if message.kind == BLIND:
+            return self._matching.blinded
+        self._matching.receive(client, message)
+        if len(self._matching.overlaps) == len(self.clients):
+            self.rows, self._matching = self._settle(self._matching), None
+        return Message(IDS)

@@ -1,0 +1,1 @@
+"""Running parties: their data, folders, processes and recovery."""

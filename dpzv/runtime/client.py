@@ -1,0 +1,142 @@
+"""A client with its folder: checkpoints, resuming, and the finished encoder."""
+
+import logging
+import math
+import time
+import zlib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from torch import Tensor
+
+from dpzv import storage
+from dpzv.config import Config
+from dpzv.parties.client import Client, Enrolment, Journal, Training
+from dpzv.parties.encoder import EncoderSpec
+from dpzv.parties.terms import Usage
+from dpzv.parties.upload import UploadNoise, UploadPlan, plan_uploads
+from dpzv.privacy.randomness import SecretRandom
+from dpzv.privacy.releases import Releases
+from dpzv.runtime.folder import CHECKPOINT_FILE, Folder
+from dpzv.runtime.sources import Supplied, open_client
+from dpzv.runtime.usage import measure_usage, party_device
+
+ENCODER_FILE = "encoder.safetensors"
+APPLIED_FILE = "applied.log"
+DONE_FILE = "done.json"
+CHECKPOINT_SECONDS = 5.0
+
+
+def make_client(
+    config: Config, name: str, supplied: Supplied, local: bool, journal: Journal | None
+) -> Client:
+    device = party_device(config, name)
+    holding = open_client(config, name, supplied)
+    return Client(config, holding, encoder_spec(config, name, supplied), device, local, journal)
+
+
+def encoder_spec(config: Config, name: str, supplied: Supplied) -> EncoderSpec:
+    width = config.client(name).embedding_dim
+    return EncoderSpec(name, supplied.encoder(config, name), width, config.seed)
+
+
+def open_upload_noise(
+    folder: Path, plan: UploadPlan, enrolment: Enrolment, insecure_seed: int | None, create: bool
+) -> UploadNoise:
+    releases = Releases(folder, enrolment.terms.run, plan.limits, create)
+    random = SecretRandom(insecure_seed, folder.name)
+    return UploadNoise(plan, enrolment.terms, enrolment.offer.features, releases, random)
+
+
+class ClientRun:
+    """Leaving its `with` block, for whatever reason, writes a last checkpoint."""
+
+    def __init__(self, config: Config, folder: Folder, supplied: Supplied, local: bool) -> None:
+        self.done = (folder.path / DONE_FILE).exists()
+        self._config = config
+        self._folder = folder
+        self._own_module = folder.party in supplied.modules
+        self._files = ExitStack()
+        self._applied: BinaryIO | None = None
+        self._saved = time.monotonic()
+        self._log = logging.getLogger(f"dpzv.{folder.party}")
+        stored = folder.stored(config)
+        self.client = make_client(config, folder.party, supplied, local, self)
+        if stored is not None:
+            record, keys = stored
+            training = self.client.resume(Enrolment.model_validate(record["enrolment"]), keys)
+            plan = UploadPlan.model_validate(record["upload"]) if record["upload"] else None
+            self._open(training, plan, create=False)
+            self._restore(training)
+
+    def __enter__(self) -> "ClientRun":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._files:
+            training = self.client.training
+            if training and self._applied and training.consistent and not self.done:
+                self._checkpoint(training)
+
+    def begin(self, training: Training, keys: list[str]) -> None:
+        upload, plan = self._config.upload, None
+        if math.isfinite(upload.epsilon):
+            plan = plan_uploads(training.terms, training.enrolment.offer, **upload.model_dump())
+        record = {
+            "enrolment": training.enrolment.model_dump(),
+            "upload": plan and plan.model_dump(),
+            "own_module": self._own_module,
+        }
+        with self._folder.beginning(self._config, record, keys):
+            self._open(training, plan, create=True)
+            self._checkpoint(training)
+
+    def stepped(self, training: Training, reply: Tensor | None) -> None:
+        assert self._applied is not None
+        seen = "skipped" if reply is None else f"{zlib.crc32(reply.numpy().tobytes()):08x}"
+        with storage.writing(self._folder.path / APPLIED_FILE):
+            storage.append(self._applied, f"{training.step - 1} {seen}\n".encode())
+        if time.monotonic() - self._saved > CHECKPOINT_SECONDS:
+            self._checkpoint(training)
+            self._log.info("step %s of %s", training.step, training.terms.plan.schedule.steps)
+
+    def trained(self, training: Training) -> Usage:
+        self._checkpoint(training)
+        storage.write_tensors(self._folder.path / ENCODER_FILE, training.encoder.state_dict(), {})
+        usage = measure_usage(training.features.device)
+        if training.noise is None or self._config.privacy.insecure_noise_seed is not None:
+            return usage
+        plan = training.noise.plan
+        return usage.model_copy(update={"upload_epsilon": plan.epsilon, "upload_delta": plan.delta})
+
+    def finished(self) -> None:
+        storage.write_json(self._folder.path / DONE_FILE, {})
+        self.done = True
+
+    def _open(self, training: Training, plan: UploadPlan | None, create: bool) -> None:
+        folder, seed = self._folder.path, self._config.privacy.insecure_noise_seed
+        if plan is not None:
+            training.noise = open_upload_noise(folder, plan, training.enrolment, seed, create)
+            self._files.callback(training.noise.releases.close)
+        with storage.writing(folder / APPLIED_FILE):
+            file = (folder / APPLIED_FILE).open("wb" if create else "ab", buffering=0)
+            self._applied = self._files.enter_context(file)
+            if create:
+                storage.append(file, b"dpzv applied %d\n" % storage.FORMAT_VERSION)
+
+    def _checkpoint(self, training: Training) -> None:
+        tensors = {f"encoder.{name}": t for name, t in training.encoder.state_dict().items()}
+        if training.descent is not None:
+            tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
+        storage.write_tensors(self._folder.path / CHECKPOINT_FILE, tensors, {"step": training.step})
+        self._saved = time.monotonic()
+
+    def _restore(self, training: Training) -> None:
+        tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)
+        names = training.encoder.state_dict()
+        training.encoder.load_state_dict({name: tensors[f"encoder.{name}"] for name in names})
+        for name, tensor in training.descent.state.items() if training.descent else ():
+            tensor.copy_(tensors[f"descent.{name}"])
+        training.step = fields["step"]
+        self._log.info("resuming at step %s", training.step)

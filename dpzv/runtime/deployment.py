@@ -1,0 +1,100 @@
+"""One party in a process of its own, over gRPC. Simulation's processes run this too."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dpzv import storage
+from dpzv.config import SERVER, Config
+from dpzv.errors import InputError
+from dpzv.runtime.folder import RESULT_FILE, Folder
+from dpzv.runtime.process import thread_share
+from dpzv.runtime.progress import Progress, ignore
+from dpzv.transport.channel import Address
+from dpzv.transport.tls import Identity
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """The server's address, and this party's identity: None for plain text."""
+
+    address: Address
+    identity: Identity | None
+
+
+def serve(
+    config: Config,
+    out: Path,
+    endpoint: Endpoint,
+    resume: bool,
+    local: bool = False,
+    report: Callable[[Progress], None] = ignore,
+    announce: Callable[[Address], None] = lambda address: None,
+) -> dict[str, Any]:
+    """Run the server to the end, and return `result.json`. `announce` gets the bound address."""
+    require_clients(config)
+    with Folder(out, SERVER, resume) as folder:  # first, so that an early crash can be resumed
+        if (out / RESULT_FILE).exists() and folder.stored(config):
+            return storage.read_json(out / RESULT_FILE)
+        from dpzv.runtime import hosting
+        from dpzv.runtime.server import ServerRun
+        from dpzv.runtime.sources import Supplied
+
+        set_threads(config, SERVER, endpoint.address.is_loopback)
+        names, timeout = config.client_names, config.network.timeout
+        with (
+            ServerRun(config, folder, Supplied(), local, report) as run,
+            hosting.listening(run, names, run.traffic, endpoint.address, endpoint.identity) as hub,
+        ):
+            announce(hub.address)
+            hosting.attend(hub, run.server, timeout, run.tick, run.server.go_on_without)
+            hosting.linger(run.staying, timeout)
+            hub.stop()  # how long the refit takes depends on the labels
+            return run.finish()
+
+
+def join(
+    config: Config,
+    name: str,
+    out: Path,
+    endpoint: Endpoint | Callable[[], Endpoint],
+    resume: bool,
+    local: bool = False,
+) -> None:
+    """Run a client to the end. A callable `endpoint` is asked once the client's data is loaded."""
+    require_client(config, name)
+    with Folder(out, name, resume) as folder:
+        from dpzv.runtime.client import ClientRun
+        from dpzv.runtime.sources import Supplied
+        from dpzv.transport.dialer import dial
+
+        set_threads(config, name, callable(endpoint) or endpoint.address.is_loopback)
+        with ClientRun(config, folder, Supplied(), local) as run:
+            if not run.done:
+                where, timeout = (
+                    endpoint() if callable(endpoint) else endpoint,
+                    config.network.timeout,
+                )
+                dial(run.client, where.address, where.identity, timeout, resume, lambda: run.done)
+    logging.getLogger(f"dpzv.{name}").info("finished; the encoder is in %s", folder.path)
+
+
+def require_clients(config: Config) -> None:
+    if not config.client_names:
+        raise InputError("the config names no client. Add a [clients.NAME] section for each.")
+
+
+def require_client(config: Config, name: str) -> None:
+    if name not in config.client_names:
+        known = ", ".join(config.client_names) or "none"
+        raise InputError(f"{name!r} is an unknown client name: the config's clients are {known}")
+
+
+def set_threads(config: Config, party: str, shared: bool) -> None:
+    """Parties that meet on loopback share one machine's cores."""
+    import torch
+
+    share = thread_share(len(config.client_names) + 1 if shared else 1)
+    torch.set_num_threads(config.party(party).threads or min(share, torch.get_num_threads()))

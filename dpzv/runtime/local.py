@@ -1,0 +1,33 @@
+"""A whole run in this process, on the in-memory transport."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from dpzv.config import SERVER, Config
+from dpzv.runtime.client import ClientRun
+from dpzv.runtime.folder import Folder
+from dpzv.runtime.progress import Progress
+from dpzv.runtime.server import ServerRun
+from dpzv.runtime.sources import Supplied
+from dpzv.transport.memory import exchange
+
+
+def run_locally(
+    config: Config,
+    out: Path,
+    resume: bool,
+    report: Callable[[Progress], None],
+    supplied: Supplied | None = None,
+) -> dict[str, Any]:
+    supplied = supplied or Supplied()
+    with ExitStack() as stack:
+        folder = stack.enter_context(Folder(out, SERVER, resume))
+        server = stack.enter_context(ServerRun(config, folder, supplied, True, report))
+        clients = []
+        for name in config.client_names:
+            folder = stack.enter_context(Folder(out, name, resume))
+            clients.append(stack.enter_context(ClientRun(config, folder, supplied, True)).client)
+        exchange(server, clients, server.traffic, server.tick)
+        return server.finish()

@@ -1,0 +1,257 @@
+"""Scoring new rows with a finished run: on one machine, or jointly over gRPC."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dpzv import storage
+from dpzv.config import SERVER, Config, Party
+from dpzv.config.settings import matching_setting
+from dpzv.data.holding import Preprocessing, key_id
+from dpzv.data.tables import id_mismatch_hint, write_csv
+from dpzv.data.tabular import TableHolding, read_party_table
+from dpzv.errors import InputError
+from dpzv.models.refit import Refit, apply_in_chunks
+from dpzv.parties.cache import Cache
+from dpzv.parties.client import Enrolment
+from dpzv.parties.greeting import Hello
+from dpzv.parties.head import build_head
+from dpzv.parties.matching import Matching
+from dpzv.parties.messages import PREDICT
+from dpzv.parties.overlap import examples
+from dpzv.parties.prediction import PredictionClient, PredictionServer
+from dpzv.parties.server import Alignment
+from dpzv.parties.terms import Setup
+from dpzv.parties.upload import UploadPlan
+from dpzv.runtime import hosting
+from dpzv.runtime.client import ENCODER_FILE, encoder_spec, open_upload_noise
+from dpzv.runtime.deployment import Endpoint, require_client
+from dpzv.runtime.folder import RUN_FILE, Folder
+from dpzv.runtime.result import HEAD_FILE, REFIT_FILE
+from dpzv.runtime.sources import Supplied
+from dpzv.runtime.usage import party_device
+from dpzv.transport.dialer import dial
+from dpzv.transport.traffic import Traffic
+
+_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Scored:
+    """`columns` are those of SCORES.csv. `missing` has, for each unscored ID, who lacks it."""
+
+    columns: dict[str, Sequence[Any]]
+    missing: dict[str, list[str]]
+
+    def write(self, path: Path) -> None:
+        missing = path.with_suffix(".missing.csv")
+        with storage.writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_csv(path, list(self.columns), zip(*self.columns.values(), strict=True))
+            if self.missing:
+                rows = ((id_, " ".join(parties)) for id_, parties in self.missing.items())
+                write_csv(missing, [next(iter(self.columns)), "missing_at"], rows)
+                logging.getLogger("dpzv.server").warning("all unscored IDs are in %s", missing)
+
+
+class _Part:
+    """One party's share of a finished run, and its table of new rows."""
+
+    def __init__(self, config: Config, out: Path, party: str, weights: str) -> None:
+        if config.data.dataset:
+            raise InputError(
+                f"only runs on tables can predict, and this is on {config.data.dataset}"
+            )
+        self.folder, self.party = out / party, party
+        if not (self.folder / weights).exists():
+            raise InputError(f"{self.folder} holds no finished run: {weights} is missing")
+        self.record = storage.read_json(self.folder / RUN_FILE)
+        self.state, self.fields = storage.read_tensors(self.folder / weights)
+        self.device = party_device(config, party)
+        self.log = logging.getLogger(f"dpzv.{party}")
+
+    def load(self, module: nn.Module) -> nn.Module:
+        try:
+            module.load_state_dict(self.state)
+        except RuntimeError as error:
+            raise InputError(
+                f"the weights in {self.folder} do not fit the module given for {self.party!r}. "
+                "Give the same module or factory as in training."
+            ) from error
+        return module.to(self.device)
+
+    def features(
+        self, table: TableHolding, preprocessing: Preprocessing, keys: list[str]
+    ) -> Tensor:
+        matrix = table.encode(preprocessing, table.locate(keys))
+        for notice in table.notices:
+            self.log.warning("%s", notice)
+        return torch.from_numpy(matrix).to(self.device)
+
+
+class _ClientPart(_Part):
+    def __init__(self, config: Config, out: Path, name: str, supplied: Supplied) -> None:
+        super().__init__(config, out, name, ENCODER_FILE)
+        self.enrolment = Enrolment.model_validate(self.record["enrolment"])
+        _require_module(name, self.record["own_module"], supplied.encoder(config, name))
+        self._encoder = self.load(
+            encoder_spec(config, name, supplied).build(self.enrolment.offer.features)[0]
+        )
+        self._insecure_seed = config.privacy.insecure_noise_seed
+
+    def embed(self, table: TableHolding, keys: list[str]) -> Tensor:
+        features = self.features(table, self.enrolment.preprocessing, keys)
+        embeddings = apply_in_chunks(self._encoder, features)
+        if not self.record["upload"]:
+            return embeddings
+        plan = UploadPlan.model_validate(self.record["upload"])
+        with Folder(self.folder.parent, self.party, resume=True):
+            noise = open_upload_noise(self.folder, plan, self.enrolment, self._insecure_seed, False)
+            try:
+                return noise.rows(PREDICT, 0, embeddings)
+            finally:
+                noise.releases.close()
+
+
+class _ServerPart(_Part):
+    def __init__(self, config: Config, out: Path, head: str, supplied: Supplied) -> None:
+        if head not in ("refit", "private"):
+            raise InputError(f'the head must be "refit" or "private", not {head!r}')
+        super().__init__(config, out, SERVER, REFIT_FILE if head == "refit" else HEAD_FILE)
+        self.setup = Setup.model_validate(self.record["setup"])
+        self.widths = {name: offer.width for name, offer in self.setup.offers.items()}
+        self._id_name = config.server.id
+        self._head: nn.Module
+        if head == "refit":
+            self._head = Refit.restore(self.fields["layout"], self.state).to(self.device)
+            self.log.warning("the refit head's scores are not private, and must not reach a client")
+        else:
+            _require_module(SERVER, self.record["own_module"], supplied.head(config))
+            self._head = self.load(build_head(self.setup, supplied.head(config)))
+            if self.setup.not_private_because:
+                self.log.warning("this head is not private: %s", self.setup.not_private_because)
+
+    def score(
+        self,
+        table: TableHolding | None,
+        keys: list[str],
+        embeddings: Mapping[str, Tensor],
+        missing: dict[str, list[str]],
+    ) -> Scored:
+        own = torch.zeros(len(keys), 0, device=self.device)
+        if table is not None:
+            preprocessing = Alignment.model_validate(self.record["alignment"]).preprocessing
+            own = self.features(table, preprocessing, keys)
+        cache, task = Cache(own, self.widths), self.setup.task
+        for name, values in embeddings.items():
+            cache.store(name, 0, values)
+        scores = task.scores(apply_in_chunks(self._head, cache.values)).cpu().numpy()
+        predictions = [task.classes[best] for best in scores.argmax(1)] if task.classes else None
+        columns: dict[str, Sequence[Any]] = {
+            self._id_name: [key_id(key) for key in keys],
+            "prediction": predictions or scores[:, 0].tolist(),
+        }
+        for index, name in enumerate(task.classes):
+            columns[f"probability_{name}"] = scores[:, index].tolist()
+        return Scored(columns, missing)
+
+
+def predict_locally(config: Config, out: Path, head: str, supplied: Supplied) -> Scored:
+    """`supplied.tables` has each party's new rows. A server without features needs none."""
+    server = _ServerPart(config, out, head, supplied)
+    needed = [*server.widths, *([SERVER] if server.setup.own_features else [])]
+    for party in supplied.tables.keys() - {SERVER, *needed}:
+        raise InputError(f"this run has no party {party!r}. It needs data for {', '.join(needed)}.")
+    for party in set(needed) - supplied.tables.keys():
+        raise InputError(f"no new rows were given for party {party!r}: add --data {party}=FILE")
+    order = [party for party in (SERVER, *server.widths) if party in supplied.tables]
+    tables = {p: _new_rows(p, config.party(p), supplied.tables[p]) for p in order}
+    everyone = list(dict.fromkeys(key for table in tables.values() for key in table.keys))
+    missing = _missing(everyone, {party: set(table.keys) for party, table in tables.items()})
+    keys = [key for key in everyone if key_id(key) not in missing]
+    if not keys:
+        ids = [[key_id(key) for key in table.keys] for table in tables.values()]
+        shown = "; ".join(f"{party!r} has {examples(t.keys)}" for party, t in tables.items())
+        hint = id_mismatch_hint(ids[0], ids[-1])
+        raise InputError(f"the parties' new rows have no ID in common: {shown}. {hint}".strip())
+    embeddings = {
+        name: _ClientPart(config, out, name, supplied).embed(tables[name], keys)
+        for name in server.widths
+    }
+    return server.score(tables.get(SERVER), keys, embeddings, missing)
+
+
+def predict_as_server(
+    config: Config, out: Path, file: Path, head: str, endpoint: Endpoint
+) -> Scored:
+    part, table = _ServerPart(config, out, head, Supplied()), _new_rows(SERVER, config.server, file)
+    matching = Matching(table.keys, config.matches_privately(False))
+    settings, timeout = matching_setting(config, False), config.network.timeout
+    server = PredictionServer(part.setup.terms.run, part.widths, settings, matching)
+    names = server.clients
+    with hosting.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as hub:
+        hosting.attend(hub, server, timeout)
+        hosting.linger(lambda: [name for name in names if name not in server.left], timeout)
+    return part.score(table, server.keys, server.embeddings, _missing(table.keys, server.overlaps))
+
+
+def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint: Endpoint) -> None:
+    require_client(config, name)
+    part, table = (
+        _ClientPart(config, out, name, Supplied()),
+        _new_rows(name, config.client(name), file),
+    )
+    hello = Hello(
+        purpose="predict", settings=matching_setting(config, False), run=part.enrolment.terms.run
+    )
+    private = config.matches_privately(False)
+    client = PredictionClient(
+        name, hello, table.keys, private, lambda keys: part.embed(table, keys)
+    )
+    dial(
+        client,
+        endpoint.address,
+        endpoint.identity,
+        config.network.timeout,
+        False,
+        lambda: client.done,
+    )
+    common = set(client.common)
+    part.log.info("%s rows were scored; only the server has the scores", len(common))
+    if unscored := [key for key in table.keys if key not in common]:
+        named = examples(unscored, _NAMED)
+        part.log.warning(
+            "%s rows were not scored, as another party lacks them: %s", len(unscored), named
+        )
+
+
+def _new_rows(party: str, section: Party, source: Any) -> TableHolding:
+    return TableHolding([read_party_table(party, section, source, section.id)])
+
+
+def _missing(keys: Sequence[str], held: Mapping[str, Collection[str]]) -> dict[str, list[str]]:
+    missing: dict[str, list[str]] = {}
+    for party, theirs in held.items():
+        if lacking := [key for key in keys if key not in theirs]:
+            logging.getLogger("dpzv.server").warning(
+                "%s rows are not scored, as party %r lacks them: %s",
+                len(lacking),
+                party,
+                examples(lacking, _NAMED),
+            )
+        for key in lacking:
+            missing.setdefault(key_id(key), []).append(party)
+    return missing
+
+
+def _require_module(party: str, was_own: bool, source: object) -> None:
+    if was_own and source in (None, "linear", "mlp"):
+        raise InputError(
+            f"party {party!r} was trained with a module given in Python. Pass the same one to "
+            "dpzv.predict in `modules`, or name its factory with --set."
+        )

@@ -1,0 +1,96 @@
+"""Opening one party's own data, and no other's."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from dpzv.config import SERVER, Config
+from dpzv.data import encoding, images
+from dpzv.data.catalogue import DATASETS
+from dpzv.data.holding import ColumnCode, Holding, Labels
+from dpzv.errors import InputError
+from dpzv.models.custom import ModuleSource
+from dpzv.models.task import Task
+from dpzv.text import quote
+
+if TYPE_CHECKING:
+    from dpzv.data.tabular import TableHolding
+
+
+@dataclass(frozen=True)
+class Supplied:
+    """What a Python caller gives in place of files and factories, by party."""
+
+    tables: Mapping[str, Any] = field(default_factory=dict)
+    modules: Mapping[str, ModuleSource] = field(default_factory=dict)
+
+    def encoder(self, config: Config, client: str) -> ModuleSource:
+        return self.modules.get(client, config.client(client).encoder or config.model.encoder)
+
+    def head(self, config: Config) -> ModuleSource | None:
+        return self.modules.get(SERVER, config.model.head)
+
+
+def open_client(config: Config, name: str, supplied: Supplied) -> Holding:
+    dataset = config.data.dataset
+    if dataset is None:
+        return _open_table(config, name, supplied, label=None)
+    names, root = config.client_names, images.dataset_root(dataset, config.data.root)
+    pixels = images.strip(DATASETS[dataset].side, names.index(name), len(names))
+    wavelets = config.model.features == "wavelets"
+    return images.read_strip(name, dataset, root, pixels, wavelets, config.model.components)
+
+
+def open_server(config: Config, supplied: Supplied) -> tuple[Holding, Labels, Task]:
+    dataset, server = config.data.dataset, config.server
+    bounds = (server.label_range[0], server.label_range[1]) if server.label_range else None
+    holding: Holding
+    if dataset is not None:
+        root = images.dataset_root(dataset, config.data.root)
+        holding, labels = images.read_image_labels(SERVER, dataset, root)
+    elif server.label is None:
+        raise InputError("server.label is not set. Name the column that is to be predicted.")
+    else:
+        holding = table = _open_table(config, SERVER, supplied, server.label)
+        labels = table.labels(server.label, server.classes, bounds)
+    weights = _class_weights(server.class_weights, labels.classes) if server.class_weights else None
+    return holding, labels, Task(classes=labels.classes, label_range=bounds, class_weights=weights)
+
+
+def _open_table(config: Config, name: str, supplied: Supplied, label: str | None) -> "TableHolding":
+    from dpzv.data import tables
+    from dpzv.data.tabular import TableHolding, read_party_table
+
+    section = config.party(name)
+    source = supplied.tables.get(name, section.data)
+    if source is None:
+        raise InputError(f"{config.section_name(name)}.data is not set. Name this party's file.")
+    sources = [source] if section.test_data is None else [source, section.test_data]
+    parts = [read_party_table(name, section, source, section.id) for source in sources]
+    table = parts[0]
+    left_out = {table.require(column) for column in section.drop}
+    left_out |= {table.require(label)} if label else set()
+    wanted = table.names if section.use is None else map(table.require, section.use)
+    stated: dict[str, ColumnCode] = {}
+    for column, facts in section.columns.items():
+        found = table.require(column)
+        if facts.range:
+            stated[found] = encoding.stated_range(found, *facts.range)
+        else:
+            values = dict.fromkeys(map(tables.category_key, facts.categories or ()))
+            stated[found] = encoding.stated_categories(found, tuple(values))
+    return TableHolding(parts, [c for c in dict.fromkeys(wanted) if c not in left_out], stated)
+
+
+def _class_weights(stated: Mapping[str, float], classes: tuple[str, ...]) -> tuple[float, ...]:
+    from dpzv.data.tables import category_key
+
+    weights = {category_key(name): 1.0 for name in classes}
+    for name, weight in stated.items():
+        if category_key(name) not in weights:
+            known = ", ".join(map(quote, classes))
+            raise InputError(
+                f"server.class_weights: {quote(name)} is not one of the classes {known}"
+            )
+        weights[category_key(name)] = weight
+    return tuple(weights.values())

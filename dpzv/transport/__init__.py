@@ -1,0 +1,1 @@
+"""Carrying messages: the codec, gRPC, TLS and byte counts."""

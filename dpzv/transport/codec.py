@@ -1,0 +1,133 @@
+"""Messages to frames and back."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from dpzv.parties.messages import Message, ProtocolError
+from dpzv.transport import wire_pb2 as wire
+
+_SERVICE = wire.DESCRIPTOR.services_by_name["Federation"]
+SERVICE, METHOD = _SERVICE.full_name, _SERVICE.methods[0].name
+
+_FRAME_DATA = 2**20
+_MOST_TENSORS = _MOST_DIMENSIONS = 4
+_ENCODINGS = {
+    "fp32": wire.Tensor.FLOAT32,
+    "fp16": wire.Tensor.FLOAT16,
+    "int8": wire.Tensor.ROW_SCALED_INT8,
+}
+_TYPES = {
+    wire.Tensor.FLOAT32: torch.float32,
+    wire.Tensor.FLOAT16: torch.float16,
+    wire.Tensor.ROW_SCALED_INT8: torch.int8,
+    wire.Tensor.BYTES: torch.uint8,
+}
+
+
+def encode(message: Message) -> list[bytes]:
+    head = wire.Frame(kind=message.kind, step=message.step)
+    if message.fields:
+        head.fields = json.dumps(message.fields, separators=(",", ":"))
+    parts = []
+    for name, tensor in message.tensors.items():
+        floating = tensor.is_floating_point()
+        encoding = _ENCODINGS[message.precision] if floating else wire.Tensor.BYTES
+        head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
+        if tensor.numel():
+            parts += [_octets(part) for part in _pack(tensor.detach(), encoding)]
+    data = b"".join(parts)
+    head.data = data[:_FRAME_DATA]
+    starts = range(_FRAME_DATA, len(data), _FRAME_DATA)
+    rest = (wire.Frame(data=data[start : start + _FRAME_DATA]) for start in starts)
+    return [head.SerializeToString(), *(frame.SerializeToString() for frame in rest)]
+
+
+def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> Message:
+    """`limit` gives the most entries for a kind of message. It is checked before `rest` is read."""
+    head = _parse(first)
+    specs = [(tensor.name, tensor.encoding, tuple(tensor.shape)) for tensor in head.tensors]
+    if len(specs) > _MOST_TENSORS or any(
+        encoding not in _TYPES or not 0 < len(shape) <= _MOST_DIMENSIONS or max(shape) >= 2**31
+        for _, encoding, shape in specs
+    ):
+        raise ProtocolError("a message's tensors are malformed")
+    entries = sum(math.prod(shape) for _, _, shape in specs)
+    if entries and entries > (allowed := limit(head.kind)):
+        raise ProtocolError(f"a message holds {entries} entries, and the plan allows {allowed}")
+    sizes = [_size(encoding, shape) for _, encoding, shape in specs]
+    data, total = bytearray(head.data), sum(sizes)
+    while len(data) < total:
+        if not (more := _parse(next(rest, b"")).data):
+            raise ProtocolError("a message ended early")
+        data += more
+    if len(data) > total:
+        raise ProtocolError("a message holds more data than its shapes say")
+    tensors, start = {}, 0
+    for (name, encoding, shape), size in zip(specs, sizes, strict=True):
+        tensors[name] = _unpack(data, start, encoding, shape)
+        start += size
+    return Message(head.kind, head.step, _fields(head.fields), tensors)
+
+
+def _parse(frame: bytes) -> wire.Frame:
+    try:
+        return wire.Frame.FromString(frame)
+    except DecodeError:
+        raise ProtocolError("a frame is malformed") from None
+
+
+def _fields(text: str) -> dict[str, object]:
+    try:
+        fields = json.loads(text) if text else {}
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise ProtocolError("a message's fields are not a JSON object")
+    return fields
+
+
+def _size(encoding: wire.Tensor.Encoding, shape: tuple[int, ...]) -> int:
+    entries = math.prod(shape)
+    scales = 2 * shape[0] if entries and encoding == wire.Tensor.ROW_SCALED_INT8 else 0
+    return scales + entries * _TYPES[encoding].itemsize
+
+
+def _octets(tensor: Tensor) -> memoryview:
+    return tensor.contiguous().cpu().view(-1).view(torch.uint8).numpy().data
+
+
+def _pack(tensor: Tensor, encoding: wire.Tensor.Encoding) -> list[Tensor]:
+    """A float too large for fp16 arrives as inf, and its row then counts as nothing."""
+    if encoding != wire.Tensor.ROW_SCALED_INT8:
+        return [tensor.to(_TYPES[encoding])]
+    rows = tensor.reshape(len(tensor), -1)
+    # A scale for each row: one for the batch would let a row change the others.
+    # 126 leaves room for the scale's own rounding.
+    scales = (rows.abs().amax(1, keepdim=True) / 126).bfloat16()
+    return [scales, (rows / scales.float()).nan_to_num_(0, 0, 0).round_().to(torch.int8)]
+
+
+def _unpack(
+    data: bytearray, start: int, encoding: wire.Tensor.Encoding, shape: tuple[int, ...]
+) -> Tensor:
+    def read(offset: int, dtype: torch.dtype, count: int) -> Tensor:
+        if offset % dtype.itemsize:  # torch needs aligned memory
+            return torch.frombuffer(data[offset : offset + count * dtype.itemsize], dtype=dtype)
+        return torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
+
+    entries = math.prod(shape)
+    if not entries:
+        if math.prod(size for size in shape if size) >= 2**62:
+            raise ProtocolError("a message's tensors are malformed")
+        return torch.empty(shape, dtype=torch.uint8 if encoding == wire.Tensor.BYTES else None)
+    if encoding == wire.Tensor.ROW_SCALED_INT8:
+        scales = read(start, torch.bfloat16, shape[0]).float()
+        rows = read(start + 2 * shape[0], torch.int8, entries).view(shape[0], -1)
+        return rows.float().mul_(scales[:, None]).view(shape)
+    values = read(start, _TYPES[encoding], entries).view(shape)
+    return values if encoding == wire.Tensor.BYTES else values.float()
