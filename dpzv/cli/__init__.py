@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dpzv.cli import deploying, planning, simulating, tables
+from dpzv.cli import deploying, planning, simulating, sweeping, tables
 from dpzv.errors import DpzvError, RunError
 from dpzv.runtime.process import Interrupted, interruptible
 from dpzv.text import printable
@@ -25,6 +25,7 @@ for command in (
     deploying.certs,
     deploying.server,
     deploying.client,
+    sweeping.sweep,
 ):
     app.command()(command)
 

@@ -1,0 +1,124 @@
+"""A sweep's spec: its keys, and the combinations of settings that it asks for."""
+
+import difflib
+import itertools
+import json
+import math
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from dpzv.config.loading import read_toml, validate
+from dpzv.config.schema import Section
+from dpzv.errors import InputError
+
+Settings = dict[str, Any]  # by dotted key
+
+_MOST_RUNS = 100_000
+_PROBLEM_KEYS = ("data.dataset", "privacy.epsilon", "method")
+_BARE = re.compile(r"[A-Za-z0-9_-]+")
+
+
+class Winners(Section):
+    per: list[str] | None = None
+    head: Literal["private", "refit"] = "private"
+    metric: (
+        Literal["accuracy", "auc", "pr_auc", "log_loss", "calibration_error", "rmse", "mae", "r2"]
+        | None
+    ) = None
+
+    def problem_keys(self, gridded: list[str], varying: list[str], origin: Path) -> list[str]:
+        """The keys whose values each get a winner of their own."""
+        if self.per is None:
+            return [key for key in _PROBLEM_KEYS if key in varying]
+        for key in self.per:
+            if key not in gridded:
+                nearest = difflib.get_close_matches(key, gridded, 1, 0)
+                hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+                raise InputError(f"{origin}: winners.per names {key!r}, which no grid sets.{hint}")
+        return self.per
+
+
+class Spec(Section):
+    config: str
+    seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)] | None = None
+    set: dict[str, Any] = Field(default_factory=dict)
+    grid: Any = Field(default_factory=dict)  # checked in `combinations`, for plainer errors
+    winners: Winners = Winners()
+
+
+def read_spec(path: Path) -> Spec:
+    return validate(Spec, read_toml(path), str(path))
+
+
+def combinations(spec: Spec, origin: Path) -> Iterator[Settings]:
+    """Every grid's settings in the spec's order, with `seed` wherever the spec gives one."""
+    grids = spec.grid if isinstance(spec.grid, list) else [spec.grid]
+    if not grids or not all(isinstance(grid, dict) for grid in grids):
+        raise InputError(f"{origin}: grid must be a [grid] table, or several [[grid]] tables")
+    for grid in grids:
+        axes = dotted(grid)
+        for key, values in axes.items():
+            if not isinstance(values, list) or not values:
+                raise InputError(
+                    f"{origin}: grid key {key!r} needs a list of at least one value "
+                    f"(got {values!r:.80}). A fixed setting can go under [set]."
+                )
+        if seeds := axes.pop("seed", spec.seeds):
+            axes["seed"] = seeds
+        if (count := math.prod(map(len, axes.values()))) > _MOST_RUNS:
+            raise InputError(f"{origin}: a grid has {count:,} runs, and the most is {_MOST_RUNS:,}")
+        for values in itertools.product(*axes.values()):
+            yield dotted(dict(zip(axes, values, strict=True)))
+
+
+def dotted(table: Mapping[str, Any]) -> Settings:
+    """One spelling for each key, whether it was nested, or dotted within quotes."""
+
+    def leaves(parts: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
+        if not isinstance(value, Mapping):
+            yield parts, value
+            return
+        for inner, its_value in value.items():
+            yield from leaves([*parts, inner], its_value)
+
+    flat: Settings = {}
+    for outer, tree in table.items():
+        for parts, value in leaves(key_parts(outer), tree):
+            key = ".".join(
+                part if _BARE.fullmatch(part) else json.dumps(part, ensure_ascii=False)
+                for part in parts
+            )
+            if key in flat:
+                raise InputError(f"{key} is given twice in one table. Keep one.")
+            flat[key] = value
+    return flat
+
+
+def nested(settings: Settings) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, name = key_parts(key)
+        table = tree
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise InputError(f"cannot set {key}: {section!r} is a value, not a section")
+        table[name] = value
+    return tree
+
+
+def key_parts(key: str) -> list[str]:
+    try:
+        tree: Any = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        return key.split(".")
+    parts = []
+    while isinstance(tree, dict) and len(tree) == 1:
+        ((part, tree),) = tree.items()
+        parts.append(part)
+    return parts or [key]

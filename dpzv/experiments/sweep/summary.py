@@ -1,0 +1,139 @@
+"""From results to rows, from rows to cells with their spread, and from cells to winners."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dpzv.config import SERVER
+from dpzv.experiments.sweep.grid import Grid, Run, plain
+
+Row = dict[str, Any]
+
+RUNS_FOLDER = "runs"
+_PARTS = ("validation", "validation_refit", "test", "test_refit")
+_LOWER_IS_BETTER = ("rmse", "mae", "log_loss", "calibration_error")
+_FACTS = ("method", "dataset", "epsilon_asked", "protects", "metric", "shared_process")
+
+
+def describe_run(run: Run, result: Mapping[str, Any] | None) -> Row:
+    row: Row = {
+        "name": run.name,
+        "cell": run.cell,
+        "folder": f"{RUNS_FOLDER}/{run.name}",
+        "seed": run.seed,
+        "status": "pending" if result is None else "finished",
+        "error": None,
+        **dict.fromkeys(_FACTS),
+        "figures": {},
+    }
+    if config := run.config:
+        row |= {
+            "method": config.method,
+            "dataset": config.data.dataset,
+            "epsilon_asked": plain(config.privacy.epsilon),
+            "shared_process": config.network.transport == "memory",
+        }
+    if result is None:
+        return row
+    privacy, classes = result["privacy"], len(result["task"]["classes"] or ())
+    return row | {
+        "method": result["method"],
+        "protects": "nothing" if privacy["epsilon"] is None else privacy["protects"],
+        "metric": {0: "rmse", 2: "auc"}.get(classes, "accuracy"),
+        "figures": _figures(result),
+    }
+
+
+def summarise(grid: Grid, rows: Sequence[Row]) -> dict[str, Any]:
+    """`sweep.json`, but for what the runs have spent. `rows` is in the order of `grid.runs`."""
+    members: dict[str, tuple[Run, list[Row]]] = {}
+    for run, row in zip(grid.runs, rows, strict=True):
+        members.setdefault(run.cell, (run, []))[1].append(row)
+    cells = [_cell(run, its_rows) for run, its_rows in members.values()]
+    return {
+        "base": grid.base,
+        "keys": grid.keys,
+        "counts": _counts(rows),
+        "cells": cells,
+        "selection": {"per": grid.per, "head": grid.winners.head},
+        "winners": _winners(grid, cells),
+        "runs": rows,
+    }
+
+
+def _figures(result: Mapping[str, Any]) -> dict[str, float | None]:
+    server = result["parties"][SERVER]
+    clients = [party for name, party in result["parties"].items() if name != SERVER]
+    peaks = [party["peak_memory_bytes"] for party in clients if party["peak_memory_bytes"]]
+    return {f"{part}_{name}": value for part in _PARTS for name, value in result[part].items()} | {
+        "epsilon": result["privacy"]["epsilon"],
+        "epsilon_claimed": result["privacy"]["epsilon_claimed"],
+        "delta": result["privacy"]["delta"],
+        "bytes_up": server["bytes_received"],
+        "bytes_down": server["bytes_sent"],
+        "client_peak_memory_bytes": max(peaks, default=None),
+        "server_peak_memory_bytes": server["peak_memory_bytes"],
+        "staleness": result["staleness"]["mean"],
+        "seconds": result["train_seconds"],
+    }
+
+
+def _counts(rows: Sequence[Row]) -> dict[str, int]:
+    return {s: sum(row["status"] == s for row in rows) for s in ("finished", "failed", "pending")}
+
+
+def _cell(run: Run, rows: Sequence[Row]) -> Row:
+    finished = [row for row in rows if row["status"] == "finished"]
+    values: dict[str, list[float]] = {}
+    for row in finished:
+        for name, value in row["figures"].items():
+            if value is not None:
+                values.setdefault(name, []).append(value)
+    return {
+        "name": run.cell,
+        "settings": run.settings,
+        "stated": run.stated,
+        "seeds": [row["seed"] for row in rows],
+        "counts": _counts(rows),
+        **{fact: (finished or rows)[0][fact] for fact in _FACTS},
+        "figures": {name: _spread(found) for name, found in values.items()},
+    }
+
+
+def _spread(values: Sequence[float]) -> dict[str, float | None]:
+    return {
+        "mean": float(statistics.mean(values)),
+        "std": statistics.stdev(values) if len(values) > 1 else None,
+        "min": min(values),
+        "max": max(values),
+        "count": len(values),
+    }
+
+
+def _winners(grid: Grid, cells: Sequence[Row]) -> list[Row]:
+    groups: dict[str, list[Row]] = {}
+    for cell in cells:
+        if cell["counts"]["finished"]:
+            groups.setdefault(repr([cell["settings"][key] for key in grid.per]), []).append(cell)
+    return [_winner(grid, group) for group in groups.values()]
+
+
+def _winner(grid: Grid, cells: Sequence[Row]) -> Row:
+    """The best mean on validation rows. Of equals, the first in the spec."""
+    metric = grid.winners.metric or cells[0]["metric"]
+    figure = f"validation{'_refit' * (grid.winners.head == 'refit')}_{metric}"
+    rivals = [cell for cell in cells if figure in cell["figures"]]
+    sign = 1 if metric in _LOWER_IS_BETTER else -1
+    best = min(rivals, key=lambda cell: sign * cell["figures"][figure]["mean"], default=None)
+    reason = None
+    if not any(name.startswith("validation") for cell in cells for name in cell["figures"]):
+        reason = "there are no validation rows, and test rows never pick one"
+    elif best is None:
+        reason = f"the validation rows give no {metric}"
+    return {
+        "for": {key: cells[0]["settings"][key] for key in grid.per},
+        "cell": best and best["name"],
+        "metric": metric,
+        "candidates": len(rivals),
+        "reason": reason,
+    }

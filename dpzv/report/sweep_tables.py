@@ -1,0 +1,138 @@
+"""A sweep's tables as plain text, for the terminal and the page alike."""
+
+import json
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from dpzv.report.cells import MISSING, format_cell
+from dpzv.report.wording import HEADS, METRICS, Tree, counted, score_with_spread
+
+_SHORT = {"privacy.epsilon": "ε", "data.dataset": "data set", "train.directions": "K"}
+
+
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    left: int  # how many columns, from the first, hold text
+
+
+def setting(value: Any) -> str:
+    if value is None:
+        return "default"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def key_name(key: str) -> str:
+    return _SHORT.get(key, key)
+
+
+def label(cell: Tree, without: Collection[str] = ()) -> str:
+    """A cell in a few words: its method, and what else its own grid sets."""
+    method = cell["method"] or cell["settings"].get("method")
+    words = [setting(method)] if method and "method" not in without else []
+    for key in cell["stated"]:
+        if key != "method" and key not in without:
+            value = setting(cell["settings"][key])
+            words.append(value if key == "data.dataset" else f"{key_name(key)} = {value}")
+    return ", ".join(words) or "the base config"
+
+
+def mean(cell: Tree, figure: str) -> float | None:
+    value: float | None = cell["figures"].get(figure, {}).get("mean")
+    return value
+
+
+def scored_rows(cells: Sequence[Tree]) -> str:
+    """Test rows, unless there are none."""
+    tested = any(name.startswith("test") for cell in cells for name in cell["figures"])
+    return "test" if tested else "validation"
+
+
+def true_epsilon(cell: Tree) -> str:
+    if not cell["counts"]["finished"]:
+        return MISSING
+    true, claimed = cell["figures"].get("epsilon"), mean(cell, "epsilon_claimed")
+    text = "NOT private" if true is None else f"{true['max']:.3g}"
+    return text if claimed is None else f"{text} (claims {claimed:.3g})"
+
+
+def scores_table(sweep: Tree, cells: Sequence[Tree]) -> Table:
+    keys, part = _varying(sweep, cells), scored_rows(cells)
+    metrics = {cell["metric"] for cell in cells if cell["metric"]}
+    header = [*(map(key_name, keys) if keys else ["cell"]), "ε protects", "true ε", "seeds"]
+    name = METRICS[next(iter(metrics))] if len(metrics) == 1 else "score"
+    header += [f"{part} {name}, {head}" for head in HEADS]
+    rows = []
+    for cell in cells:
+        metric, done, seeds = cell["metric"], cell["counts"]["finished"], len(cell["seeds"])
+        named = f"{METRICS[metric]} " if metric and len(metrics) > 1 else ""
+        rows.append(
+            ([setting(cell["settings"][key]) for key in keys] or [label(cell)])
+            + [cell["protects"] or MISSING, true_epsilon(cell)]
+            + [str(done) if done == seeds else f"{done} of {seeds}"]
+            + [
+                named + score_with_spread(cell["figures"].get(f"{part}{suffix}_{metric}"), metric)
+                for suffix in HEADS.values()
+            ]
+        )
+    return Table(header, rows, max(len(keys), 1) + 1)
+
+
+def costs_table(cells: Sequence[Tree]) -> Table:
+    columns = {
+        "bytes up": ("bytes_up", "bytes"),
+        "bytes down": ("bytes_down", "bytes"),
+        "client's peak": ("client_peak_memory_bytes", "bytes"),
+        "server's peak": ("server_peak_memory_bytes", "bytes"),
+        "training time": ("seconds", "seconds"),
+    }
+    rows = [
+        [label(cell), *(format_cell(mean(cell, name), unit) for name, unit in columns.values())]
+        for cell in cells
+    ]
+    return Table(["cell", *columns], rows, 1)
+
+
+def winners_table(sweep: Tree) -> Table:
+    per, suffix = sweep["selection"]["per"], HEADS[sweep["selection"]["head"]]
+    cells = {cell["name"]: cell for cell in sweep["cells"]}
+    rows = []
+    for winner in sweep["winners"]:
+        if winner["cell"] is not None:
+            cell, metric = cells[winner["cell"]], winner["metric"]
+            spreads = (cell["figures"].get(f"{p}{suffix}_{metric}") for p in ("validation", "test"))
+            rows.append(
+                [setting(winner["for"][key]) for key in per]
+                + [label(cell, per), METRICS[metric], str(winner["candidates"])]
+                + [score_with_spread(spread, metric) for spread in spreads]
+            )
+    header = [*map(key_name, per), "winner", "metric", "out of", "validation", "test"]
+    return Table(header, rows, len(per) + 2)
+
+
+def winners_notes(sweep: Tree) -> list[str]:
+    notes, missing = [], [w["reason"] for w in sweep["winners"] if w["cell"] is None]
+    if len(missing) < len(sweep["winners"]):
+        head = sweep["selection"]["head"]
+        notes.append(f"Winners have the best mean on validation rows, with the {head} head.")
+    for reason in dict.fromkeys(missing):
+        where = f" in {counted(missing.count(reason), 'group')}" * (len(sweep["winners"]) > 1)
+        notes.append(f"No winner{where}: {reason}.")
+    return notes or ["No winner: no run has finished."]
+
+
+def failures(sweep: Tree) -> list[tuple[str, str]]:
+    """Which runs failed, and why. A cell's seeds share a line if they share the cause."""
+    cells = {cell["name"]: cell for cell in sweep["cells"]}
+    seeds: dict[tuple[str, str], list[str]] = {}
+    for run in sweep["runs"]:
+        if run["status"] == "failed":
+            seeds.setdefault((run["cell"], run["error"]), []).append(setting(run["seed"]))
+    return [
+        (f"{label(cells[cell])} (seed {', '.join(failed)})", error)
+        for (cell, error), failed in seeds.items()
+    ]
+
+
+def _varying(sweep: Tree, cells: Sequence[Tree]) -> list[str]:
+    return [key for key in sweep["keys"] if len({repr(c["settings"][key]) for c in cells}) > 1]
