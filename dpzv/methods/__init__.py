@@ -10,6 +10,11 @@ if TYPE_CHECKING:
 METHODS = {
     "dpzv": "dpzv:Dpzv",
     "frozen": "frozen:Frozen",
+    "split": "split:Split",
+    "vafl": "vafl:Vafl",
+    "zoo-vfl": "zoo_vfl:ZooVfl",
+    "czofo": "czofo:Czofo",
+    "label-rr": "label_rr:LabelRr",
 }
 
 

@@ -1,5 +1,6 @@
 """What a method adds to the one client loop and the one server."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -13,13 +14,26 @@ from dpzv.privacy.mechanisms import GaussianMechanism
 class Defaults:
     """A method's settings where the config gives none, from simulations/tune.py."""
 
-    epochs: float
+    epochs: float  # 0: the clients never train, whatever the config says
     directions: int = 1
     rate: float = 1.0  # a multiple of the rule in `parties.recipe`
     clip: float = 1.0  # times √directions
+    start_gain: float = 0.2  # a small random start lets training outweigh it
     head_share: float = 0.5
     head_rate: float = 1.0
     head_steps: int = 400
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Defaults by the strength of the signal, training rows × μ."""
+
+    weak: Defaults  # tuned at ε = 1 on MNIST, a signal of 14,000
+    strong: Defaults  # at ε = 8, a signal of 90,000
+    exact: Defaults  # without privacy
+
+    def at(self, signal: float) -> Defaults:
+        return self.weak if signal < 35_000 else self.strong if signal < math.inf else self.exact
 
 
 @dataclass(frozen=True)
@@ -44,8 +58,7 @@ class Learner(Protocol):
 
 
 class Method(ABC):
-    defaults: ClassVar[Defaults]
-    trains_clients: ClassVar[bool] = True
+    tuning: ClassVar[Tuning]
     synchronous: ClassVar[bool] = False  # a step waits for every client's upload
     backpropagates: ClassVar[bool] = False  # then ε cannot cover the clients' features
     zeroth_order_head: ClassVar[bool] = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from dpzv.methods.base import Defaults, Learner, Method
+from dpzv.methods.base import Defaults, Learner, Method, Tuning
 from dpzv.models.encoders import LinearEncoder, squash
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.zeroth.directions import Directions, units
@@ -23,7 +23,11 @@ class _ForwardOnly:
 
 
 class Dpzv(Method):
-    defaults = Defaults(epochs=10, directions=64)
+    tuning = Tuning(
+        weak=Defaults(epochs=10, directions=64),
+        strong=Defaults(epochs=10, directions=64),
+        exact=Defaults(epochs=10, directions=64),
+    )
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
         directions, count = Directions(secret), self.link.directions

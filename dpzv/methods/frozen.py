@@ -1,11 +1,14 @@
 """The control: encoders never move, and the whole budget goes to the head."""
 
-from dpzv.methods.base import Defaults
+from dpzv.methods.base import Defaults, Tuning
 from dpzv.methods.dpzv import Dpzv
 
 
 class Frozen(Dpzv):
     """DPZV with a schedule of no steps."""
 
-    defaults = Defaults(epochs=0)
-    trains_clients = False
+    tuning = Tuning(
+        weak=Defaults(epochs=0, start_gain=1.0),
+        strong=Defaults(epochs=0, start_gain=1.0),
+        exact=Defaults(epochs=0, start_gain=1.0),
+    )

@@ -12,8 +12,9 @@ _HIDDEN = 32
 
 
 def squash(values: Tensor) -> Tensor:
-    """Nearly the identity within ±1, and never beyond ±3."""
-    return _BOUND * torch.tanh(values / _BOUND)
+    """3·tanh(x/3): nearly the identity within ±1, and never beyond ±3."""
+    # On a CPU, torch's sigmoid is up to ten times as fast as its tanh.
+    return torch.sigmoid(values * (2 / _BOUND)).mul(2 * _BOUND).sub_(_BOUND)
 
 
 class LinearEncoder(nn.Module):

@@ -113,7 +113,8 @@ class _Folds:
         self.trains = position != torch.arange(self.count, device=inputs.device)[:, None]
 
     def members(self, columns: int) -> list[Member]:
-        linear = min((self._linear(columns, penalty) for penalty in _PENALTIES), key=self._score)
+        penalties = _PENALTIES if self.count > 1 else _PENALTIES[1:2]  # many rows need no search
+        linear = min((self._linear(columns, penalty) for penalty in penalties), key=self._score)
         return [linear, self._network(columns)]
 
     def blend(self, members: Sequence[Member]) -> Tensor:
@@ -148,12 +149,12 @@ class _Folds:
             member.parameters(), max_iter=40, history_size=10, line_search_fn="strong_wolfe"
         )
 
-        def objective() -> Tensor:
+        def objective() -> float:
             optimiser.zero_grad()
-            value: Tensor = self._training_loss(member, slice(-rows, None))
+            value = self._training_loss(member, slice(-rows, None))
             value = value + penalty / (2 * rows) * member.weights[0].square().sum()
             value.backward()
-            return value
+            return float(value.detach())
 
         optimiser.step(objective)
         return member
@@ -166,7 +167,7 @@ class _Folds:
         period = min(max(self.rows // (2 * batch), 10), 200)
         average = AveragedModel(member, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / period))
         best, kept, waited = math.inf, member.state_dict(), 0
-        for _ in range(60):
+        for _ in range(40):
             for rows in torch.randint(self.rows, (period, batch)).to(self.inputs.device):
                 optimiser.zero_grad()
                 self._training_loss(member, rows).backward()

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from dpzv.record import Record
 
@@ -38,6 +37,8 @@ class Loss:
 
     `keep` is the chance that a label is the true one under randomised response. Below 1, the loss
     is the likelihood of the randomised label, whose minimum is still the true class probability.
+
+    Softmax runs transposed: over a short last dimension, torch's is ten times slower on a CPU.
     """
 
     def __init__(self, task: Task, device: torch.device, keep: float = 1.0) -> None:
@@ -52,7 +53,7 @@ class Loss:
         if not self._classes:
             return (outputs[..., 0] - targets).square() / 2
         index = targets[:, None].expand(*outputs.shape[:-1], 1)
-        logs = functional.log_softmax(outputs, -1).gather(-1, index)[..., 0]
+        logs = outputs.mT.log_softmax(-2).mT.gather(-1, index)[..., 0]
         if self._other:
             logs = (self._other + self._gap * logs.exp()).log()
         return -logs if self._weights is None else -logs * self._weights[targets]
@@ -62,7 +63,7 @@ class Loss:
         index = targets[:, None]
         if not self._classes:
             return outputs - index
-        gradient = outputs.softmax(1)
+        gradient = outputs.T.softmax(0).T
         chance = gradient.gather(1, index)
         gradient.scatter_(1, index, chance - 1)
         if self._other:

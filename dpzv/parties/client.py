@@ -195,7 +195,7 @@ class Client:
             preprocessing=preprocessing,
             digest=self.holding.digest(preprocessing, rows),
             secret=self._secret(),
-            scale=initialise(encoder, matrix[: counts.train], pca, terms.plan.schedule.steps > 0),
+            scale=initialise(encoder, matrix[: counts.train], pca, terms.start_gain),
         )
         if self._journal is not None:
             self._journal.begin(self._enrol(self.enrolment, encoder, matrix), keys)

@@ -13,8 +13,6 @@ from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
 from dpzv.models.encoders import ENCODERS, LinearEncoder
 
 DEFAULT_WIDTH = 16
-# An encoder that will train starts small, so that training outweighs the random projection.
-_TRAINING_GAIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -38,14 +36,14 @@ class EncoderSpec:
         return module, outputs
 
 
-def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, will_train: bool) -> float:
+def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float) -> float:
     """Set the start, and return the size of weight by which updates are scaled."""
     if not isinstance(encoder, LinearEncoder):
         return 2 * weight_scale(encoder)
     if pca:
         encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features))
     scale = float(encoder.linear.weight.detach().square().mean().sqrt())
-    if will_train and not pca:
+    if not pca:
         with torch.no_grad():
-            encoder.linear.weight *= _TRAINING_GAIN
+            encoder.linear.weight *= gain
     return scale

@@ -37,9 +37,11 @@ def draw_up(
     method = method_class(name)
     if method.randomises_labels and not task.classes:
         raise InputError(f"method {name!r} is for classification only")
-    defaults = method.defaults
+    defaults = method.tuning.at(signal)
     directions = config.train.directions or defaults.directions
-    plan = _plan(config, method, _schedule(config, method, counts.train), directions, task, signal)
+    plan = _plan(
+        config, method, _schedule(config, defaults, counts.train), directions, task, signal
+    )
     reason_not_private = config.why_not_private
     if config.privacy.insecure_noise_seed is not None:
         claimed = plan.epsilon_claimed or plan.epsilon
@@ -53,6 +55,7 @@ def draw_up(
         counts=counts,
         directions=directions,
         rate=config.train.rate or defaults.rate * min(max(signal / 3000, 0.2), 1.0),
+        start_gain=defaults.start_gain,
         evaluations=_evaluations(plan.schedule.steps, config.train.evaluations, survives_losses),
         # A client that may vanish must leave embeddings of the test rows behind.
         evaluated_rows=counts.validation + counts.test * survives_losses,
@@ -89,11 +92,11 @@ def _choose_method(
     return "frozen", f'method "frozen" was chosen because client training cannot help: {why}'
 
 
-def _schedule(config: Config, method: type[Method], rows: int) -> Schedule:
+def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:
     size = config.train.batch_size or min(math.ceil(rows / _BATCHES), _LARGEST_BATCH)
     batches = math.ceil(rows / size)
-    epochs = config.train.epochs or method.defaults.epochs
-    steps = max(round(epochs * batches), 1) if method.trains_clients else 0
+    epochs = config.train.epochs or defaults.epochs
+    steps = max(round(epochs * batches), 1) if defaults.epochs else 0
     return Schedule(rows=rows, batches=batches, steps=steps, seed=config.seed)
 
 
@@ -105,7 +108,7 @@ def _plan(
     task: Task,
     signal: float,
 ) -> Plan:
-    privacy, head, defaults = config.privacy, config.head, method.defaults
+    privacy, head, defaults = config.privacy, config.head, method.tuning.at(signal)
     gaussian = math.isfinite(privacy.epsilon) and not method.randomises_labels
     draft = Plan(
         schedule=schedule,

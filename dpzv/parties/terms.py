@@ -35,6 +35,7 @@ class Terms(Record):
     counts: Counts
     directions: PositiveInt
     rate: _Positive
+    start_gain: _Positive
     evaluations: tuple[NonNegativeInt, ...]  # the steps before which held-out rows are uploaded
     evaluated_rows: NonNegativeInt
 

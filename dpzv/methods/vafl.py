@@ -1,0 +1,56 @@
+"""VAFL (Chen, Jin, Sun, Yin, arXiv 2007.06081): asynchronous first-order training."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from dpzv.methods.base import Defaults, Learner, Method, Tuning
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.zeroth.estimators import trainable
+
+
+class Backpropagation:
+    """`at_embeddings` turns (step, rows, reply) into the gradient at the embeddings."""
+
+    def __init__(self, encoder: nn.Module, at_embeddings: Callable[[int, int, Tensor], Tensor]):
+        self._encoder = encoder
+        self._weights = list(trainable(encoder).values())
+        self._at_embeddings = at_embeddings
+        self._graph: tuple[int, Tensor] | None = None
+
+    def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, None]:
+        return self._forward(step, inputs).detach(), None
+
+    def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
+        embeddings, self._graph = self._forward(step, inputs), None
+        outer = self._at_embeddings(step, len(inputs), reply).view(embeddings.shape)
+        return list(torch.autograd.grad(embeddings, self._weights, outer, materialize_grads=True))
+
+    def _forward(self, step: int, inputs: Tensor) -> Tensor:
+        if self._graph is None or self._graph[0] != step:
+            with torch.enable_grad():
+                self._graph = step, self._encoder(inputs)
+        return self._graph[1]
+
+
+class Vafl(Method):
+    """Each row's gradient goes back to the client, clipped and noised on its own."""
+
+    tuning = Tuning(
+        weak=Defaults(epochs=2, clip=0.1, rate=0.3, start_gain=1.0),
+        strong=Defaults(epochs=2, clip=0.1),
+        exact=Defaults(epochs=10),
+    )
+    backpropagates = True
+
+    def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
+        return Backpropagation(encoder, lambda step, rows, reply: reply)
+
+    def reply_size(self, rows: int) -> int:
+        return rows * self.link.width
+
+    def answer(
+        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+    ) -> Tensor:
+        return mechanism.each_row(gradients) / len(gradients)
