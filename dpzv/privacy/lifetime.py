@@ -32,6 +32,8 @@ class LifetimeBudget:
             self._require_room(records, epsilon, delta)
             records.append({"run": run, "epsilon": epsilon, "delta": delta})
             storage.write_bytes(self.path, chain(records)[0])
+            with storage.writing(self._lock_path):
+                self._lock_path.write_text("The ledger beside this file has been charged.\n")
 
     def require_reserved(self, run: str) -> None:
         if not any(record["run"] == run for record in self._records()[1:]):
@@ -56,7 +58,8 @@ class LifetimeBudget:
 
     def _records(self) -> list[dict[str, Any]]:
         limits = {"lifetime_epsilon": self.epsilon, "lifetime_delta": self.delta}
-        if not self.path.exists():
+        used = self._lock_path.exists() and self._lock_path.stat().st_size
+        if not used and not self.path.exists():
             return [{"format_version": storage.FORMAT_VERSION, **limits}]
         records, torn = read_chain(self.path)
         if torn:  # the file is replaced whole, so this is no interrupted write

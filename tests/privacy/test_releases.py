@@ -1,0 +1,174 @@
+import errno
+import os
+import threading
+
+import pytest
+import torch
+
+from dpzv import storage
+from dpzv.errors import InputError, RunError
+from dpzv.privacy.lifetime import LifetimeBudget
+from dpzv.privacy.releases import LEDGER_FILE, LOG_FILE, Releases
+
+LIMITS = {"bank": 1000, "@head": 10}  # blocks of 5 and of 1
+
+
+def begin(folder, count):
+    releases = Releases(folder, "run", LIMITS, create=True)
+    for index in range(count):
+        releases.release("bank", index, lambda index=index: torch.full((3,), float(index)))
+    return releases
+
+
+def reopen(folder):
+    return Releases(folder, "run", LIMITS, create=False)
+
+
+def never():
+    raise AssertionError("this release must not be computed")
+
+
+def test_the_charge_is_synced_before_the_value_exists(tmp_path, monkeypatch):
+    releases, order = begin(tmp_path, 0), []
+    monkeypatch.setattr(os, "fsync", lambda _: order.append((tmp_path / LEDGER_FILE).read_text()))
+    releases.release("bank", 0, lambda: order.append("computed") or torch.ones(1))
+    assert '"charged": 5' in order[0]
+    assert order[1] == "computed"
+
+
+def test_after_a_crash_reserved_steps_are_logged_or_lost_and_stay_charged(tmp_path):
+    begin(tmp_path, 7)
+    releases = reopen(tmp_path)
+    assert releases.charged == {"bank": 10, "@head": 0}
+    assert releases.release("bank", 6, never).tolist() == [6, 6, 6]
+    assert [releases.release("bank", index, never) for index in (7, 8, 9)] == [None] * 3
+    assert releases.lost("bank") == 3
+    assert releases.release("bank", 10, lambda: torch.ones(1)).tolist() == [1]
+    assert reopen(tmp_path).recall("bank", 10).tolist() == [1]
+
+
+def test_a_release_that_failed_halfway_is_not_computed_again(tmp_path):
+    releases = begin(tmp_path, 0)
+    with pytest.raises(ZeroDivisionError):
+        releases.release("bank", 0, lambda: 1 / 0)
+    assert releases.release("bank", 0, never) is None
+
+
+def test_nothing_outside_the_plan_is_released(tmp_path):
+    releases = begin(tmp_path, 0)
+    with pytest.raises(RunError, match="out of order"):
+        releases.release("bank", 1, never)
+    releases.skip_to("@head", 10)
+    with pytest.raises(RunError, match="outside the privacy plan"):
+        releases.release("@head", 10, never)
+
+
+@pytest.mark.parametrize("name", [LEDGER_FILE, LOG_FILE])
+def test_no_cut_or_flipped_byte_lets_a_release_be_made_again(tmp_path, name):
+    begin(tmp_path, 7).close()
+    whole = {file: (tmp_path / file).read_bytes() for file in (LEDGER_FILE, LOG_FILE)}
+    content, opened = whole[name], 0
+    cuts = [content[:end] for end in range(len(content))]
+    flips = [
+        content[:at] + bytes([content[at] ^ 4]) + content[at + 1 :] for at in range(len(content))
+    ]
+    for damaged in cuts + flips:
+        for file, original in (whole | {name: damaged}).items():
+            (tmp_path / file).write_bytes(original)
+        try:
+            releases = reopen(tmp_path)
+        except InputError:
+            continue
+        opened += 1
+        assert releases.next_index("bank") >= 10
+        for index in range(7):
+            value = releases.recall("bank", index)
+            assert value is None or value.tolist() == [index] * 3
+        releases.close()
+    assert opened > 20  # torn ends are survived
+
+
+def test_a_torn_reservation_is_charged_on_every_stream_once(tmp_path):
+    begin(tmp_path, 5)
+    with (tmp_path / LEDGER_FILE).open("ab") as file:
+        file.write(b'{"charged": 1')
+    assert reopen(tmp_path).charged == reopen(tmp_path).charged == {"bank": 10, "@head": 1}
+
+
+def test_a_missing_or_foreign_ledger_is_never_taken_for_unspent(tmp_path):
+    begin(tmp_path, 1)
+    for run, limits in ("other", LIMITS), ("run", LIMITS | {"bank": 2000}):
+        with pytest.raises(InputError, match="another run or plan"):
+            Releases(tmp_path, run, limits, create=False)
+    (tmp_path / LEDGER_FILE).unlink()
+    with pytest.raises(InputError, match="already spent is unknown"):
+        reopen(tmp_path)
+
+
+def test_a_full_disk_stops_the_release_and_leaves_a_usable_ledger(tmp_path, monkeypatch):
+    releases = begin(tmp_path, 5)
+
+    def full(file, content):
+        file.write(content[:10])
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "append", full)
+        with pytest.raises(RunError, match="No space left"):
+            releases.release("bank", 5, never)
+    assert reopen(tmp_path).next_index("bank") == 10
+
+
+def test_lifetime_budget_adds_epsilon_and_delta(tmp_path):
+    budget = LifetimeBudget(tmp_path / "new" / "ledger", 3.0, 3e-5)
+    for run in "ab":
+        budget.reserve(run, 1.0, 1e-5)
+    with pytest.raises(InputError, match="spent 2 of the lifetime budget"):
+        budget.reserve("c", 1.5, 1e-5)
+    with pytest.raises(InputError, match="lifetime_delta"):
+        budget.reserve("c", 0.5, 2e-5)
+    with pytest.raises(InputError, match="not private"):
+        budget.check(None, 1e-5)
+    with pytest.raises(InputError, match="cannot be changed"):
+        LifetimeBudget(budget.path, 30.0, 3e-5).check(1.0, 1e-5)
+    budget.reserve("c", 1.0, 1e-5)
+    budget.require_reserved("c")
+    with pytest.raises(InputError, match="does not list this run"):
+        budget.require_reserved("d")
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda b: b"", lambda b: b[:-9], lambda b: b.replace(b"1.0", b"0.1")]
+)
+def test_a_damaged_lifetime_ledger_is_refused(tmp_path, damage):
+    budget = LifetimeBudget(tmp_path / "ledger", 3.0, 1e-3)
+    budget.reserve("a", 1.0, 1e-5)
+    budget.path.write_bytes(damage(budget.path.read_bytes()))
+    with pytest.raises(InputError, match="damaged"):
+        budget.check(1.0, 1e-5)
+
+
+def test_a_deleted_lifetime_ledger_is_not_a_new_budget(tmp_path):
+    budget = LifetimeBudget(tmp_path / "ledger", 3.0, 1e-3)
+    budget.reserve("a", 1.0, 1e-5)
+    budget.path.unlink()
+    with pytest.raises(InputError, match="already spent is unknown"):
+        budget.check(1.0, 1e-5)
+
+
+def test_racing_runs_cannot_overspend_a_lifetime_budget(tmp_path):
+    admitted = []
+
+    def run(name):
+        try:
+            LifetimeBudget(tmp_path / "ledger", 3.0, 1e-3).reserve(name, 1.0, 1e-5)
+        except InputError:
+            return
+        admitted.append(name)
+
+    threads = [threading.Thread(target=run, args=(str(n),)) for n in range(12)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert len(admitted) == 3
