@@ -32,8 +32,12 @@ def serve(
     local: bool = False,
     report: Callable[[Progress], None] = ignore,
     announce: Callable[[Address], None] = lambda address: None,
+    watch: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
-    """Run the server to the end, and return `result.json`. `announce` gets the bound address."""
+    """Run the server to the end, and return `result.json`. `announce` gets the bound address.
+
+    `watch` is called often while clients are awaited, and may end the run by raising.
+    """
     require_clients(config)
     with Folder(out, SERVER, resume) as folder:  # first, so that an early crash can be resumed
         if (out / RESULT_FILE).exists() and folder.stored(config):
@@ -48,8 +52,13 @@ def serve(
             ServerRun(config, folder, Supplied(), local, report) as run,
             hosting.listening(run, names, run.traffic, endpoint.address, endpoint.identity) as hub,
         ):
+
+            def tick() -> None:
+                watch()
+                run.tick()
+
             announce(hub.address)
-            hosting.attend(hub, run.server, timeout, run.tick, run.server.go_on_without)
+            hosting.attend(hub, run.server, timeout, tick, run.server.go_on_without)
             hosting.linger(run.staying, timeout)
             hub.stop()  # how long the refit takes depends on the labels
             return run.finish()
