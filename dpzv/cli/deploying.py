@@ -66,6 +66,8 @@ def server(
         from dpzv.runtime.prediction import predict_as_server
 
         scores = scores or out / "server" / "scores.csv"
+        if scores.resolve() == predict.resolve():
+            raise InputError(f"--scores {scores} is the --predict file, and would overwrite it")
         predict_as_server(loaded, out, predict, head.value, endpoint).write(scores)
         say(f"The scores are in {scores}")
     else:

@@ -32,6 +32,7 @@ class PredictionServer(Reception):
         self.overlaps = matching.overlaps
         self.embeddings: dict[str, Tensor] = {}
         self._widths = widths
+        self._places: list[int] = []
 
     def awaited(self) -> Sequence[str]:
         return [name for name in self.clients if name not in self.embeddings]
@@ -40,7 +41,10 @@ class PredictionServer(Reception):
         self.keys = matching.common()
         if not self.keys:
             raise OverlapError(0, 1, suspicions(matching, local=False))
-        return Message(ROWS, tensors=key_tensors(self.keys))
+        # The order of the server's file may say something about its rows, so clients get another.
+        places = {key: place for place, key in enumerate(sorted(self.keys))}
+        self._places = [places[key] for key in self.keys]
+        return Message(ROWS, tensors=key_tensors(list(places)))
 
     def _entries(self, client: str, kind: str) -> int:
         return len(self.keys) * self._widths[client]
@@ -48,9 +52,8 @@ class PredictionServer(Reception):
     def _serve(self, client: str, message: Message) -> Message:
         if message.kind != PREDICT:
             raise ProtocolError("this server only predicts")
-        self.embeddings[client] = message.floats(
-            "embeddings", (len(self.keys), self._widths[client])
-        )
+        shape = len(self.keys), self._widths[client]
+        self.embeddings[client] = message.floats("embeddings", shape)[self._places]
         return Message(PREDICT)
 
 

@@ -30,7 +30,7 @@ class Reception(ABC):
         self.run: str | None = None
         self.rows: Message | None = None
         self.left: set[str] = set()  # clients that have said goodbye
-        self._purpose = purpose
+        self.purpose = purpose
         self._settings = settings
         self._matching = matching
         self._greeted: set[str] = set()
@@ -62,7 +62,7 @@ class Reception(ABC):
     def handle(self, client: str, message: Message) -> Message | None:
         if message.kind == HELLO:
             self._greeted.discard(client)
-            hello = admit(message, self._purpose, self._settings[client], self.run)
+            hello = admit(message, self.purpose, self._settings[client], self.run)
             welcome = self._welcome(client, hello)
             self._greeted.add(client)
             log.info("client %r joined", client)

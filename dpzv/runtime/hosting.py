@@ -72,7 +72,8 @@ def attend(
                     f"client {client!r} has not been heard from for {timeout:g} s (network.timeout)"
                 )
                 if not go_on_without(client):
-                    raise ClientGone(f"{why}. Once it is back, start every party with --resume.")
+                    again = "with --resume" if reception.purpose == "train" else "again"
+                    raise ClientGone(f"{why}. Once it is back, start every party {again}.")
                 log.warning("%s. The others go on with its last embeddings.", why)
                 hub.lock.notify_all()
             tick()

@@ -11,11 +11,14 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 NAME_KEY = "dpzv-client"
 
+_PING_SECONDS, _PONG_SECONDS = 10, 20
+DEAD_LINK_SECONDS = _PING_SECONDS + _PONG_SECONDS
+
 # Pings come from gRPC's own threads, so a long step does not look like a dead peer.
 KEEPALIVE = (
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_time_ms", 1000 * _PING_SECONDS),
+    ("grpc.keepalive_timeout_ms", 1000 * _PONG_SECONDS),
+    ("grpc.http2.ping_timeout_ms", 1000 * _PONG_SECONDS),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),

@@ -5,13 +5,13 @@ import queue
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from dpzv.errors import DpzvError, InputError, RunError
 from dpzv.parties.messages import Caller, Message, ProtocolError
 from dpzv.transport import codec
-from dpzv.transport.channel import KEEPALIVE, NAME_KEY, Address
+from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, Address
 from dpzv.transport.tls import Identity, diagnose
 
 import grpc  # isort: skip  (after `channel`, which quietens it)
@@ -35,7 +35,7 @@ class ServerStopped(RunError):
 
 
 class Stream:
-    """One connection. An answer that takes more than `patience` seconds ends it."""
+    """One connection. It ends if an answer is due and no frame moves for `patience` seconds."""
 
     def __init__(
         self, address: Address, name: str, identity: Identity | None, patience: float
@@ -50,23 +50,24 @@ class Stream:
             self._channel = grpc.secure_channel(str(address), secret, options)
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         method = self._channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
-        self._call = method(iter(self._outbox.get, None), metadata=[(NAME_KEY, name)])
-        self._asked: float | None = None
+        self._moved, self._asking = time.monotonic(), False
+        self._call = method(self._timed(iter(self._outbox.get, None)), metadata=[(NAME_KEY, name)])
+        self._inbox = self._timed(self._call)
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
 
     def ask(self, request: Message, limit: Callable[[str], int]) -> Message:
+        self._moved, self._asking = time.monotonic(), True
         for frame in codec.encode(request):
             self._outbox.put(frame)
-        self._asked = time.monotonic()
         try:
-            answer = codec.decode(next(self._call), self._call, limit)
+            answer = codec.decode(next(self._inbox), self._inbox, limit)
         except StopIteration:
             raise LinkLost("the server closed the stream") from None
         except grpc.RpcError as error:
             raise _translate(error) from None
         finally:
-            self._asked = None
+            self._asking = False
         if (answer.kind, answer.step) != (request.kind, request.step):
             raise ProtocolError(f"the server answered a {request.kind!r} message out of turn")
         return answer
@@ -78,9 +79,13 @@ class Stream:
 
     def _watch(self, patience: float) -> None:
         while not self._closed.wait(min(patience / 4, 1.0)):
-            asked = self._asked
-            if asked is not None and time.monotonic() - asked > patience:
+            if self._asking and time.monotonic() - self._moved > patience:
                 self._call.cancel()
+
+    def _timed(self, frames: Iterable[bytes]) -> Iterator[bytes]:
+        for frame in frames:
+            self._moved = time.monotonic()
+            yield frame
 
 
 def dial(
@@ -97,44 +102,59 @@ def dial(
     Once `done` is true, a lost link no longer matters.
     """
     log = logging.getLogger(f"dpzv.{caller.name}")
-    pause, deadline, suspicion, told = _FIRST_PAUSE, time.monotonic() + timeout, None, False
+    answered: dict[str, int] = {}  # the latest step of each kind of message
+    pause, offline, nameless, suspicion, told = _FIRST_PAUSE, 0.0, 0.0, None, False
     while True:
+        opened, before, greeted = time.monotonic(), dict(answered), False
         # The server may itself wait `timeout` for another client before it answers this one.
-        stream, answers = Stream(address, caller.name, identity, 2 * timeout + 5), 0
+        stream = Stream(address, caller.name, identity, 2 * timeout + 5)
         try:
             conversation = caller.converse()
             request = next(conversation)
             while True:
                 answer = stream.ask(request, caller.limit)
-                answers += 1
+                if not greeted:
+                    log.info("connected to the server at %s", address)
+                greeted, answered[answer.kind] = True, answer.step
                 request = conversation.send(answer)
         except StopIteration:
             return
         except (LinkLost, NameInUse) as error:
             if done():
                 return
-            if isinstance(error, NameInUse) and not returning:
+            # The server drops a dead link in time. One that outlasts that is another client's.
+            if isinstance(error, NameInUse) and (
+                not returning or min(timeout, 2 * DEAD_LINK_SECONDS) < nameless
+            ):
                 raise
             problem = error
         finally:
             stream.close()
-        if answers:
-            pause, deadline, returning, told = _FIRST_PAUSE, time.monotonic() + timeout, True, False
+        if greeted:
+            opened, returning, nameless, suspicion, told = time.monotonic(), True, 0.0, None, False
+            # Only progress renews the deadline, so a link that always breaks at one place ends.
+            if answered != before:
+                pause, offline = _FIRST_PAUSE, 0.0
         elif isinstance(problem, LinkLost):
+            # A link that hung may have reached the server, which then holds this client's name.
+            returning |= time.monotonic() - opened > DEAD_LINK_SECONDS / 2
             # A server that is just dying can mimic a TLS fault once, so it must show twice.
             earlier, suspicion = suspicion, diagnose(address, identity)
             if suspicion is not None and suspicion == earlier:
                 raise InputError(f"client {caller.name!r}: {suspicion}")
-        if time.monotonic() > deadline:
+        if offline > timeout and isinstance(problem, LinkLost):
             raise RunError(
                 f"client {caller.name!r} has not reached the server at {address} for {timeout:g} s "
-                f"({problem}). Once the server is up, start this client again with --resume."
+                f"(network.timeout): {problem}. Once the server is up, start this client again, "
+                "with --resume if it was training."
             )
         if not told:
-            log.info("no link to the server at %s; trying for %g s", address, timeout)
+            log.info("no link to the server at %s; trying for %g s: %s", address, timeout, problem)
         told = True
         time.sleep(pause * random.uniform(0.5, 1.0))
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        pause, spent = min(2 * pause, _LONGEST_PAUSE), time.monotonic() - opened
+        offline += spent
+        nameless += spent * isinstance(problem, NameInUse)
 
 
 def _translate(error: Any) -> DpzvError:

@@ -1,6 +1,7 @@
 """A party's TLS identity, and finding out why a handshake fails."""
 
 import datetime
+import logging
 import socket
 import ssl
 from contextlib import suppress
@@ -8,7 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from dpzv.errors import InputError
 from dpzv.transport.channel import Address
@@ -17,6 +21,7 @@ AUTHORITY_FILE, CHAIN_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 _PROBE_SECONDS = 3.0
 # OpenSSL's X509_V_ERR codes.
 _OUT_OF_DATE, _WRONG_HOST = (9, 10), (62, 64)
+_ROLES = {"server": ExtendedKeyUsageOID.SERVER_AUTH, "client": ExtendedKeyUsageOID.CLIENT_AUTH}
 
 
 @dataclass(frozen=True)
@@ -41,29 +46,29 @@ class Identity:
                 f"folder, with {AUTHORITY_FILE}, {CHAIN_FILE} and {KEY_FILE}."
             ) from error
         identity = cls(folder, *texts)
-        _certificates(identity.authority, folder / AUTHORITY_FILE)
+        authorities = _certificates(identity.authority, folder / AUTHORITY_FILE)
         own = _certificates(identity.chain, folder / CHAIN_FILE)[0]
         try:
             key = serialization.load_pem_private_key(identity.key, password=None)
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, UnsupportedAlgorithm) as error:
             raise InputError(
                 f"{folder / KEY_FILE} is not an unencrypted PEM private key"
             ) from error
         if key.public_key() != own.public_key():
             raise InputError(f"{folder / KEY_FILE} is not the key of {folder / CHAIN_FILE}")
-        now = datetime.datetime.now(datetime.UTC)
-        start, end = own.not_valid_before_utc, own.not_valid_after_utc
-        if not start <= now <= end:
-            state = (
-                f"expired on {end:%F}" if now > end else f"is not valid before {start:%F %R} UTC"
-            )
-            raise InputError(
-                f"the certificate {folder / CHAIN_FILE} {state}. Get a new one, or check the clock."
-            )
+        if not isinstance(key, rsa.RSAPrivateKey | ec.EllipticCurvePrivateKey):
+            raise InputError(f"{folder / KEY_FILE} must be an RSA or ECDSA key, which gRPC needs")
+        _require_current([own], folder / CHAIN_FILE)
+        _require_current(authorities, folder / AUTHORITY_FILE)
         if client is not None and client not in identity.names:
             raise InputError(
                 f"the certificate {folder / CHAIN_FILE} is for {identity.names}, not for the "
                 f"client name {client!r}. Give this client's own folder to --certs."
+            )
+        _require_role(own, folder / CHAIN_FILE, "server" if client is None else "client")
+        if (folder / KEY_FILE).stat().st_mode & 0o077:
+            logging.getLogger(f"dpzv.{client or 'server'}").warning(
+                "other users can reach the private key %s. Run chmod 600 on it.", folder / KEY_FILE
             )
         return identity
 
@@ -94,8 +99,11 @@ def diagnose(address: Address, identity: Identity | None) -> str | None:
     if identity is None:
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     else:
-        context.load_verify_locations(identity.folder / AUTHORITY_FILE)
-        context.load_cert_chain(identity.folder / CHAIN_FILE, identity.folder / KEY_FILE)
+        try:
+            context.load_verify_locations(identity.folder / AUTHORITY_FILE)
+            context.load_cert_chain(identity.folder / CHAIN_FILE, identity.folder / KEY_FILE)
+        except OSError:  # the files have gone since they were read
+            return None
     rejected = (
         f"the server at {address} rejected this client's certificate. It must come from an "
         "authority that the server trusts, and be valid for client authentication."
@@ -138,6 +146,26 @@ def _untrusted(address: Address, error: ssl.SSLCertVerificationError) -> str:
         f"({error.verify_message}). All parties need certificates from one `dpzv certs` run, or "
         "each other's authority."
     )
+
+
+def _require_current(certificates: list[x509.Certificate], path: Path) -> None:
+    """At least one must be valid now."""
+    now = datetime.datetime.now(datetime.UTC)
+    if not any(c.not_valid_before_utc <= now <= c.not_valid_after_utc for c in certificates):
+        start, end = certificates[0].not_valid_before_utc, certificates[0].not_valid_after_utc
+        state = f"expired on {end:%F}" if now > end else f"is not valid before {start:%F %R} UTC"
+        raise InputError(f"the certificate {path} {state}. Get a new one, or check the clock.")
+
+
+def _require_role(certificate: x509.Certificate, path: Path, role: str) -> None:
+    """A certificate that lists no uses is good for all."""
+    with suppress(x509.ExtensionNotFound):
+        uses = certificate.extensions.get_extension_for_class(x509.ExtendedKeyUsage).value
+        if _ROLES[role] not in uses:
+            raise InputError(
+                f"the certificate {path} is not for a {role}: its extended key usage lacks "
+                f"{role}Auth. Give this party's own folder to --certs."
+            )
 
 
 def _certificates(pem: bytes, path: Path) -> list[x509.Certificate]:
