@@ -26,6 +26,7 @@ for command in (
     deploying.server,
     deploying.client,
     sweeping.sweep,
+    sweeping.report,
 ):
     app.command()(command)
 

@@ -40,9 +40,21 @@ def sweep(
     say(*tables.winners_notes(done), "")
     if (winners := tables.winners_table(done)).rows:
         say_table(*winners)
-    say(*done["spent"]["statement"], f"The sweep is in {out}")
+    say(*done["spent"]["statement"], f"The sweep is in {out}, with report.html")
     if failed := done["counts"]["failed"]:
         causes = "".join(f"\n- {which}: {why}" for which, why in tables.failures(done))
         raise RunError(
             f"{failed} of {len(done['runs'])} runs failed. The same command retries them.{causes}"
         )
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a sweep or a benchmark.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: DIR/report.html.")
+    ] = None,
+) -> None:
+    """Write one self-contained HTML page. It must stay with the server."""
+    from dpzv.report.writing import write_report
+
+    say(f"Wrote {write_report(folder, out)}. It holds metrics: keep it from the clients.")

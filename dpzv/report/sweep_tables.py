@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 from dpzv.report.cells import MISSING, format_cell
 from dpzv.report.wording import HEADS, METRICS, Tree, counted, score_with_spread
 
-_SHORT = {"privacy.epsilon": "ε", "data.dataset": "data set", "train.directions": "K"}
+_SHORT = {
+    "privacy.epsilon": "ε",
+    "data.dataset": "data set",
+    "train.directions": "K",
+    "privacy.accounting": "accounting",
+}
 
 
 class Table(NamedTuple):
@@ -26,15 +31,21 @@ def key_name(key: str) -> str:
     return _SHORT.get(key, key)
 
 
-def label(cell: Tree, without: Collection[str] = ()) -> str:
-    """A cell in a few words: its method, and what else its own grid sets."""
+def label(cell: Tree, without: Collection[str] = (), otherwise: str = "the base config") -> str:
+    """A cell in a few words: its method, its problem, and what else its own grid sets."""
     method = cell["method"] or cell["settings"].get("method")
     words = [setting(method)] if method and "method" not in without else []
-    for key in cell["stated"]:
+    problem = [key for key in ("data.dataset", "privacy.epsilon") if cell["settings"].get(key)]
+    for key in dict.fromkeys([*problem, *cell["stated"]]):
         if key != "method" and key not in without:
             value = setting(cell["settings"][key])
             words.append(value if key == "data.dataset" else f"{key_name(key)} = {value}")
-    return ", ".join(words) or "the base config"
+    return ", ".join(words) or otherwise
+
+
+def constant_keys(sweep: Tree) -> set[str]:
+    """The method is not among them: a label always names it."""
+    return set(sweep["keys"]) - {"method", *_varying(sweep, sweep["cells"])}
 
 
 def mean(cell: Tree, figure: str) -> float | None:
@@ -78,7 +89,7 @@ def scores_table(sweep: Tree, cells: Sequence[Tree]) -> Table:
     return Table(header, rows, max(len(keys), 1) + 1)
 
 
-def costs_table(cells: Sequence[Tree]) -> Table:
+def costs_table(cells: Sequence[Tree], unsaid: Collection[str]) -> Table:
     columns = {
         "bytes up": ("bytes_up", "bytes"),
         "bytes down": ("bytes_down", "bytes"),
@@ -87,23 +98,27 @@ def costs_table(cells: Sequence[Tree]) -> Table:
         "training time": ("seconds", "seconds"),
     }
     rows = [
-        [label(cell), *(format_cell(mean(cell, name), unit) for name, unit in columns.values())]
+        [
+            label(cell, unsaid),
+            *(format_cell(mean(cell, name), unit) for name, unit in columns.values()),
+        ]
         for cell in cells
     ]
     return Table(["cell", *columns], rows, 1)
 
 
 def winners_table(sweep: Tree) -> Table:
+    """A cell that had no rival is left out, unless it is the only winner."""
     per, suffix = sweep["selection"]["per"], HEADS[sweep["selection"]["head"]]
     cells = {cell["name"]: cell for cell in sweep["cells"]}
-    rows = []
+    rows, unsaid = [], {*per, *constant_keys(sweep)}
     for winner in sweep["winners"]:
-        if winner["cell"] is not None:
+        if winner["candidates"] > 1 or len(sweep["winners"]) == winner["candidates"]:
             cell, metric = cells[winner["cell"]], winner["metric"]
             spreads = (cell["figures"].get(f"{p}{suffix}_{metric}") for p in ("validation", "test"))
             rows.append(
                 [setting(winner["for"][key]) for key in per]
-                + [label(cell, per), METRICS[metric], str(winner["candidates"])]
+                + [label(cell, unsaid, "as configured"), METRICS[metric], str(winner["candidates"])]
                 + [score_with_spread(spread, metric) for spread in spreads]
             )
     header = [*map(key_name, per), "winner", "metric", "out of", "validation", "test"]
@@ -115,6 +130,10 @@ def winners_notes(sweep: Tree) -> list[str]:
     if len(missing) < len(sweep["winners"]):
         head = sweep["selection"]["head"]
         notes.append(f"Winners have the best mean on validation rows, with the {head} head.")
+    if (alone := sum(w["candidates"] == 1 for w in sweep["winners"])) and len(sweep["winners"]) > 1:
+        notes.append(f"Not listed: {counted(alone, 'cell')} that won for want of a rival.")
+    if barred := sum(winner["barred"] for winner in sweep["winners"]):
+        notes.append(f"Barred from winning: {counted(barred, 'cell')} whose ε does not hold.")
     for reason in dict.fromkeys(missing):
         where = f" in {counted(missing.count(reason), 'group')}" * (len(sweep["winners"]) > 1)
         notes.append(f"No winner{where}: {reason}.")

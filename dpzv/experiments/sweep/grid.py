@@ -26,8 +26,8 @@ from dpzv.runtime.simulation import require_files
 _LONGEST_SLUG = 100
 _ORIGIN = "the config"
 _UNKNOWN_KEY = re.compile(rf"^(?:{_ORIGIN}: )?(unknown key .*)$", re.MULTILINE)
-# Where a sweep runs may change between attempts. What it runs may not.
-_FREE = re.compile(r"data\.root|network\.timeout|((server|clients\.[^.]+)\.)?(device|threads)")
+# Where a sweep runs may change between attempts. What it runs may not. A run's name has its seed.
+_FREE = re.compile(r"seed|data\.root|network\.timeout|((server|clients\.[^.]+)\.)?(device|threads)")
 
 
 @dataclass(frozen=True)

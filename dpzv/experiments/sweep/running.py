@@ -56,7 +56,22 @@ def run_sweep(
         finally:
             document = save()
             write_tables(document, out)
+        _illustrate(document, out)
         return document
+
+
+def _illustrate(document: Mapping[str, Any], out: Path) -> None:
+    # Imported after the runs, so that matplotlib does not count towards their peak memory.
+    from dpzv.report.sweep_plots import FILES, overview
+    from dpzv.report.writing import write_report
+
+    plots = overview(document)
+    for name in FILES:
+        if name in plots:
+            storage.write_bytes(out / name, plots[name], 0o644)
+        else:
+            (out / name).unlink(missing_ok=True)  # it shows an earlier grid
+    write_report(out)
 
 
 def _claim(out: Path) -> BinaryIO:

@@ -1,5 +1,6 @@
 """From results to rows, from rows to cells with their spread, and from cells to winners."""
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -96,8 +97,15 @@ def _cell(run: Run, rows: Sequence[Row]) -> Row:
         "seeds": [row["seed"] for row in rows],
         "counts": _counts(rows),
         **{fact: (finished or rows)[0][fact] for fact in _FACTS},
+        "overclaims": any(map(_overclaims, finished)),
         "figures": {name: _spread(found) for name, found in values.items()},
     }
+
+
+def _overclaims(row: Row) -> bool:
+    """Whether the run is less private than its config's `privacy.epsilon` suggests."""
+    true = row["figures"]["epsilon"]
+    return (math.inf if true is None else float(true)) > float(row["epsilon_asked"]) * 1.001
 
 
 def _spread(values: Sequence[float]) -> dict[str, float | None]:
@@ -122,7 +130,10 @@ def _winner(grid: Grid, cells: Sequence[Row]) -> Row:
     """The best mean on validation rows. Of equals, the first in the spec."""
     metric = grid.winners.metric or cells[0]["metric"]
     figure = f"validation{'_refit' * (grid.winners.head == 'refit')}_{metric}"
-    rivals = [cell for cell in cells if figure in cell["figures"]]
+    scored = [cell for cell in cells if figure in cell["figures"]]
+    # A cell that spends more than its ε would beat those that keep to it, and for that reason.
+    kept = {cell["epsilon_asked"] for cell in scored if not cell["overclaims"]}
+    rivals = [cell for cell in scored if not (cell["overclaims"] and cell["epsilon_asked"] in kept)]
     sign = 1 if metric in _LOWER_IS_BETTER else -1
     best = min(rivals, key=lambda cell: sign * cell["figures"][figure]["mean"], default=None)
     reason = None
@@ -135,5 +146,6 @@ def _winner(grid: Grid, cells: Sequence[Row]) -> Row:
         "cell": best and best["name"],
         "metric": metric,
         "candidates": len(rivals),
+        "barred": len(scored) - len(rivals),
         "reason": reason,
     }
