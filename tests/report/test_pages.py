@@ -1,0 +1,196 @@
+import json
+import shutil
+from html.parser import HTMLParser
+
+import pytest
+from federations import write_federation
+
+from dpzv import storage
+from dpzv.errors import InputError
+from dpzv.experiments.sweep import run_sweep, running
+from dpzv.report import sweep_lines, sweep_plots
+from dpzv.report.run_plots import read_log
+from dpzv.report.writing import write_report
+
+# As mathtext, the part between the dollar signs is an error.
+AWKWARD = '_<script>"x"</script> $\\nope{$ & 銀行'
+
+
+class Page(HTMLParser):
+    """Parsing checks that the page runs nothing, fetches nothing, and says where it must stay."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.text, self.pictures, self.widths, self.alarms = "", [], [], 0
+        self.feed(path.read_text(encoding="utf-8"))
+        assert "must stay with the server" in self.text
+        assert "url(" not in self.text
+
+    def handle_starttag(self, tag, attributes):
+        found = dict(attributes)
+        assert tag not in ("script", "link", "iframe", "object", "a")
+        assert found.get("src", "data:").startswith("data:")
+        self.alarms += found.get("class") == "alarm"
+        if tag == "img":
+            self.pictures.append(found["alt"])
+        if tag == "i":
+            self.widths.append(found["style"])
+
+    def handle_data(self, data):
+        self.text += data + "|"
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """A real sweep of two runs: dpzv, and its frozen control."""
+    folder = tmp_path_factory.mktemp("sweep")
+    write_federation(folder)
+    (folder / "spec.toml").write_text('config = "run.toml"\ngrid.method = ["dpzv", "frozen"]')
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(running, "_illustrate", lambda *_: None)
+        run_sweep(folder / "spec.toml", folder / "out", {"network.transport": "memory"})
+    return folder / "out"
+
+
+@pytest.fixture
+def sweep(swept):
+    return storage.read_json(swept / "sweep.json")
+
+
+@pytest.fixture
+def run(swept, sweep, tmp_path):
+    for row, name in zip(sweep["runs"], ("run", "run/frozen.control"), strict=True):
+        shutil.copytree(swept / row["folder"], tmp_path / name)
+    return tmp_path / "run"
+
+
+def test_a_runs_page_gives_its_figures_and_its_guarantee(run):
+    result = storage.read_json(run / "result.json")
+    control = storage.read_json(run / "frozen.control" / "result.json")
+    result["notices"], result["task"]["classes"][1] = [AWKWARD], AWKWARD
+    storage.write_json(run / "result.json", result)
+    page = Page(write_report(run))
+    guess = result["comparison"]["guess"]
+    for text in (
+        *(
+            f"{each[head]['auc']:.4f}"
+            for each in (result, control)
+            for head in ("test", "test_refit")
+        ),
+        *result["privacy"]["statement"],
+        f"{guess['low']:+.4f} to {guess['high']:+.4f}",
+        "shared one process",
+        AWKWARD,
+    ):
+        assert text in page.text
+    assert "Validation AUC against bytes" in page.pictures
+    assert (len(page.pictures), page.alarms) == (5, 0)
+
+
+@pytest.mark.parametrize(
+    ("privacy", "text"),
+    [
+        ({"epsilon": None, "not_private_because": "no noise"}, "NOT private: no noise"),
+        ({"epsilon": 68.0, "epsilon_claimed": 1.0}, "ε = 1 is NOT the true ε: that is 68"),
+    ],
+)
+def test_a_guarantee_that_does_not_hold_is_marked(run, tmp_path, privacy, text):
+    result = storage.read_json(run / "result.json")
+    empty = {name: {} for name in ("validation", "validation_refit", "test", "test_refit")}
+    result |= empty | {"comparison": None, "calibration": None}
+    storage.write_json(tmp_path / "result.json", result | {"privacy": result["privacy"] | privacy})
+    page = Page(write_report(tmp_path, tmp_path / "new" / "page.html"))
+    assert text in page.text
+    assert "No rows were held out" in page.text
+    assert page.alarms == 1
+
+
+def test_a_log_with_torn_lines_and_resumes_counts_each_step_once(tmp_path):
+    def step(client, number, loss):
+        return json.dumps({"kind": "step", "client": client, "step": number, "loss": loss})
+
+    start, late = '{"kind": "start"}', {"kind": "evaluation", "step": 1, "bytes": 9}
+    lines = [start, step("a", 0, 9), json.dumps(late | {"bytes": 5}), '{"kind": "st', start, "7"]
+    lines += [step("a", 0, 1), step("b", 0, 3), step("a", 1, None), json.dumps(late)]
+    (tmp_path / "log").write_bytes("\n".join(lines).encode() + b"\n\xff\x00{")
+    assert read_log(tmp_path / "log") == ([late], [(1, 2)])
+
+
+def regrid(sweep, labels, epsilons):
+    """The same scores, as if from a grid over `server.label` and ε."""
+    keys = ["server.label", "privacy.epsilon"]
+    cells = [
+        sweep["cells"][0]
+        | {"name": f"{label}{e}", "stated": keys, "epsilon_asked": e}
+        | {"settings": dict(zip(keys, (label, e), strict=True))}
+        for label in labels
+        for e in epsilons
+    ]
+    selection = {"per": keys[1:], "head": "private"}
+    return sweep | {"keys": keys, "cells": cells, "runs": [], "winners": [], "selection": selection}
+
+
+def test_a_sweeps_page_and_plots_take_any_text(sweep, tmp_path):
+    sweep = regrid(sweep, ["$\\nope{$", AWKWARD], [8, "inf"])
+    storage.write_json(tmp_path / "sweep.json", sweep)
+    page = Page(write_report(tmp_path))
+    assert AWKWARD in page.text
+    assert all(line in page.text for line in sweep["spent"]["statement"])
+    assert page.pictures == ["AUC against ε, private head", "AUC against ε, refit head"]
+    assert set(sweep_plots.overview(sweep)) == set(sweep_plots.FILES)
+
+
+def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(swept, sweep, tmp_path):
+    page = Page(write_report(swept, tmp_path / "page.html"))
+    assert page.pictures == ["AUC, private head", "AUC, refit head"]
+    assert f"{sweep['cells'][1]['figures']['test_auc']['mean']:.4f}" in page.text
+
+
+def test_too_many_lines_give_way_to_the_winners(sweep):
+    sweep = regrid(sweep, "abcdefghijk", [8, 1])
+    (problem,) = sweep_lines.problems(sweep)
+    lines, remark = sweep_lines.lines(sweep, problem)
+    assert (len(lines), remark) == (10, "Only the first 10 of 11 lines are drawn.")
+    lines, _ = sweep_lines.lines(sweep | {"winners": [{"cell": "c8"}, {"cell": "k1"}]}, problem)
+    assert {n: [c["name"] for c in cells] for n, cells in lines.items()} == {"dpzv": ["k1", "c8"]}
+
+
+def write_bench(folder, **changes):
+    columns = [{"name": "method", "unit": "text"}, {"name": "peak", "unit": "bytes"}]
+    rows = [[AWKWARD, 4e6], ["split", 1e6], ["vafl", None]]
+    table = {"title": "Peaks", "note": "", "columns": columns, "rows": rows, "chart": ["peak"]}
+    fields = {"benchmark": "memory", "title": AWKWARD, "machine": "two cores", "notes": ["Idle."]}
+    storage.write_json(folder / "bench.json", fields | {"tables": [table | changes]})
+
+
+def test_a_benchmarks_bars_are_in_proportion(tmp_path):
+    write_bench(tmp_path)
+    page = Page(write_report(tmp_path))
+    assert f"{AWKWARD}|4.0 MB|split|1.0 MB|vafl|n/a|" in page.text
+    assert "Idle." in page.text
+    assert page.widths == ["width:100.00%", "width:25.00%"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [({"rows": [["a"]]}, "one cell for each column"), ({"chart": ["method"]}, "not a numeric")],
+)
+def test_a_malformed_benchmark_is_refused(tmp_path, changes, message):
+    write_bench(tmp_path, **changes)
+    with pytest.raises(InputError, match=message):
+        write_report(tmp_path)
+
+
+def test_bad_input_is_refused_with_its_cause(run, tmp_path):
+    def refused(message, *arguments):
+        with pytest.raises(InputError, match=message):
+            write_report(*arguments)
+
+    refused("does not exist", tmp_path / "gone")
+    refused("holds no run, sweep or benchmark", tmp_path)
+    refused("is a folder", run, tmp_path)
+    refused("not overwritten", run, run / "result.json")
+    storage.write_json(run / "result.json", {})
+    refused("is damaged.*lacks 'test'", run)
+    (run / "result.json").unlink()
+    refused("has not finished", run)
