@@ -61,6 +61,7 @@ class Method(ABC):
     tuning: ClassVar[Tuning]
     synchronous: ClassVar[bool] = False  # a step waits for every client's upload
     backpropagates: ClassVar[bool] = False  # then ε cannot cover the clients' features
+    replies_by_row: ClassVar[bool] = False  # rather than with K scalars
     zeroth_order_head: ClassVar[bool] = False
     randomises_labels: ClassVar[bool] = False  # and adds no other noise
 

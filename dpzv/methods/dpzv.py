@@ -24,9 +24,9 @@ class _ForwardOnly:
 
 class Dpzv(Method):
     tuning = Tuning(
-        weak=Defaults(epochs=10, directions=64),
-        strong=Defaults(epochs=10, directions=64),
-        exact=Defaults(epochs=10, directions=64),
+        weak=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
+        strong=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
+        exact=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
     )
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:

@@ -43,6 +43,7 @@ class Vafl(Method):
         exact=Defaults(epochs=10),
     )
     backpropagates = True
+    replies_by_row = True
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
         return Backpropagation(encoder, lambda step, rows, reply: reply)

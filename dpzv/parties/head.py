@@ -62,13 +62,17 @@ class HeadTraining:
 
     def train_until(self, end: int, inputs: Tensor, targets: Tensor) -> None:
         """`inputs` and `targets` start with the training rows."""
-        for step in range(self.step, end):
-            noisy = self._releases.release(HEAD, step, lambda: self.noisy_sum(inputs, targets))
-            if noisy is not None:
-                noisy = noisy.to(inputs.device)
-                gradient = self._estimator.gradient(step, noisy) if self._estimator else [noisy]
-                self._descent.step(step, gradient)
-            self.step = step + 1
+        while self.step < end:
+            noisy = self._releases.release(HEAD, self.step, lambda: self.noisy_sum(inputs, targets))
+            self.advance(noisy)
+
+    def advance(self, noisy: Tensor | None) -> None:
+        """Apply the current step's release. A step that a crash lost has none."""
+        if noisy is not None:
+            noisy = noisy.to(self._weights[0].device)
+            gradient = self._estimator.gradient(self.step, noisy) if self._estimator else [noisy]
+            self._descent.step(self.step, gradient)
+        self.step += 1
 
     def noisy_sum(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """One release. `Descent` rescales it, so it needs no divisor."""

@@ -16,13 +16,18 @@ from dpzv.parties.head import HeadTraining
 from dpzv.parties.messages import EVALUATE, FILL, FINAL, HOLDOUT, STEP, Message, ProtocolError
 from dpzv.parties.terms import Setup, Usage
 from dpzv.privacy.mechanisms import GaussianMechanism, keep_probability, randomised_labels
-from dpzv.privacy.plan import LABELS
+from dpzv.privacy.plan import LABELS, Plan
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.privacy.schedule import fingerprint
 
 # The shares of the head's steps taken before the first reply, and after the last upload.
 _HEAD_BEFORE, _HEAD_AFTER = 0.05, 0.3
+
+
+def head_steps_due(plan: Plan, client_steps: float) -> int:
+    share = _HEAD_BEFORE + (1 - _HEAD_BEFORE - _HEAD_AFTER) * client_steps / plan.schedule.steps
+    return int(share * plan.head_steps)
 
 
 @dataclass
@@ -72,10 +77,10 @@ class Trainer:
         method = method_class(terms.method)
         self._synchronous = method.synchronous
         self.max_staleness = 0 if method.synchronous else max_staleness
-        self._targets, keep = targets[: terms.counts.train], 1.0
+        self.targets, keep = targets[: terms.counts.train], 1.0
         if plan.label_epsilon is not None:
             keep = keep_probability(plan.label_epsilon, setup.task.outputs)
-            self._targets = self._randomised(plan.label_epsilon, setup.task.outputs, random)
+            self.targets = self._randomised(plan.label_epsilon, setup.task.outputs, random)
         self._loss = Loss(setup.task, own.device, keep)
         self.head_training = HeadTraining(
             head, self._loss, plan, setup.head_rate, method.zeroth_order_head, releases, random
@@ -102,7 +107,7 @@ class Trainer:
         return self._store(client, message)
 
     def finish_head(self) -> None:
-        self.head_training.train_until(self.plan.head_steps, self.cache.values, self._targets)
+        self.head_training.train_until(self.plan.head_steps, self.cache.values, self.targets)
 
     def _step(self, client: str, message: Message) -> Message | None:
         step, seat, method = message.step, self.seats[client], self._methods[client]
@@ -121,14 +126,14 @@ class Trainer:
         if staleness > self.max_staleness or not all(s.filled for s in self.seats.values()):
             return None
 
-        device = self._targets.device
+        device = self.targets.device
         rows = torch.from_numpy(batch).to(device)
         inputs, finite = self.cache.refresh(client, rows, embeddings)
         seat.arrived = step + 1
         if self._synchronous and not self._all_arrived(step):
             return None
         self._pace_head()
-        targets = self._targets.index_select(0, rows)
+        targets = self.targets.index_select(0, rows)
         gradients, outputs = self.head_training.gradients.by_inputs(inputs, targets)
         gradients = torch.where(finite, gradients[:, self.cache.columns[client]], 0.0)
         slopes = None if differences is None else differences.to(device)
@@ -187,12 +192,11 @@ class Trainer:
         """The head keeps step with the replies, so when it trains depends on public counts only."""
         progress = self.progress()
         done = min(progress) if self._synchronous else sum(progress) / len(progress)
-        share = _HEAD_BEFORE + (1 - _HEAD_BEFORE - _HEAD_AFTER) * done / self.plan.schedule.steps
-        end = int(share * self.plan.head_steps)
-        self.head_training.train_until(end, self.cache.values, self._targets)
+        end = head_steps_due(self.plan, done)
+        self.head_training.train_until(end, self.cache.values, self.targets)
 
     def _randomised(self, epsilon: float, classes: int, random: SecretRandom) -> Tensor:
-        true = self._targets
+        true = self.targets
         labels = self.releases.release(
             LABELS, 0, lambda: randomised_labels(true, classes, epsilon, random)
         )

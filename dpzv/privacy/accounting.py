@@ -26,7 +26,7 @@ def epsilon(events: Sequence[Event], delta: float, coarseness: float = 1.0) -> f
     accountant = PLDAccountant(
         # This relation doubles the sensitivity, so z is the noise's std over the clip norm.
         dp_accounting.NeighboringRelation.REPLACE_ONE,
-        value_discretization_interval=1e-4 * coarseness * max(rough, worst / 10, 0.01),
+        value_discretization_interval=5e-4 * coarseness * max(rough, worst / 10, 0.01),
     )
     for event in events:
         release = dp_accounting.GaussianDpEvent(event.noise_multiplier)

@@ -64,7 +64,7 @@ def paper_multiplier(schedule: Schedule, clients: int, mu: float) -> float:
 def _least_noise(
     events: Callable[[float], list[Event]], guess: float, epsilon: float, delta: float
 ) -> float:
-    def excess(log_z: float, coarseness: float = 10.0) -> float:
+    def excess(log_z: float, coarseness: float = 3.0) -> float:
         return accounting.epsilon(events(math.exp(log_z)), delta, coarseness) - epsilon
 
     low = high = math.log(guess)
@@ -72,7 +72,7 @@ def _least_noise(
         low, high = high, high + 0.3
     while excess(low) <= 0:
         low -= 0.3
-    log_z = float(brentq(excess, low, high, xtol=1e-4))
+    log_z = float(brentq(excess, low, high, xtol=3e-4))
     # The search ran on a coarse grid; the reported figure decides.
     while excess(log_z, 1.0) > 0:
         log_z += 1e-3

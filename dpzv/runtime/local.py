@@ -1,17 +1,37 @@
 """A whole run in this process, on the in-memory transport."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from dpzv.config import SERVER, Config
+from dpzv.parties.client import Client
 from dpzv.runtime.client import ClientRun
 from dpzv.runtime.folder import Folder
-from dpzv.runtime.progress import Progress
+from dpzv.runtime.progress import Progress, ignore
 from dpzv.runtime.server import ServerRun
 from dpzv.runtime.sources import Supplied
 from dpzv.transport.memory import exchange
+
+
+@contextmanager
+def open_parties(
+    config: Config,
+    out: Path,
+    resume: bool = False,
+    report: Callable[[Progress], None] = ignore,
+    supplied: Supplied | None = None,
+) -> Iterator[tuple[ServerRun, list[Client]]]:
+    supplied = supplied or Supplied()
+    with ExitStack() as stack:
+        folder = stack.enter_context(Folder(out, SERVER, resume))
+        server = stack.enter_context(ServerRun(config, folder, supplied, True, report))
+        clients = []
+        for name in config.client_names:
+            folder = stack.enter_context(Folder(out, name, resume))
+            clients.append(stack.enter_context(ClientRun(config, folder, supplied, True)).client)
+        yield server, clients
 
 
 def run_locally(
@@ -21,13 +41,6 @@ def run_locally(
     report: Callable[[Progress], None],
     supplied: Supplied | None = None,
 ) -> dict[str, Any]:
-    supplied = supplied or Supplied()
-    with ExitStack() as stack:
-        folder = stack.enter_context(Folder(out, SERVER, resume))
-        server = stack.enter_context(ServerRun(config, folder, supplied, True, report))
-        clients = []
-        for name in config.client_names:
-            folder = stack.enter_context(Folder(out, name, resume))
-            clients.append(stack.enter_context(ClientRun(config, folder, supplied, True)).client)
+    with open_parties(config, out, resume, report, supplied) as (server, clients):
         exchange(server, clients, server.traffic, server.tick)
         return server.finish()

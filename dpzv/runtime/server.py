@@ -38,7 +38,7 @@ from dpzv.transport.traffic import Traffic
 log = logging.getLogger("dpzv.server")
 
 _PROGRESS_SECONDS = 0.5
-_LIVE_COARSENESS = 30.0  # the running ε is an upper bound that takes milliseconds
+_LIVE_COARSENESS = 10.0  # the running ε is an upper bound that takes milliseconds
 
 
 class _Begun(NamedTuple):

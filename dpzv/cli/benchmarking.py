@@ -1,0 +1,77 @@
+"""`dpzv bench`."""
+
+import math
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpzv.cli.options import Settings, read_config
+from dpzv.cli.terminal import say, say_table, show_logs
+from dpzv.errors import InputError
+from dpzv.methods import METHODS
+
+
+class What(StrEnum):
+    MEMORY = "memory"
+    COMMUNICATION = "communication"
+    SPEED = "speed"
+
+
+def bench(
+    what: What,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Gets bench.json and report.html.")],
+    config: Annotated[Path | None, typer.Option(help="Default: MNIST over 4 clients.")] = None,
+    settings: Settings = None,
+    method: Annotated[
+        list[str] | None,
+        typer.Option(help="Repeatable. Default: dpzv and vafl for memory, all for communication."),
+    ] = None,
+    directions: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="communication: also dpzv at this K. Repeatable. Default: 1, 8."),
+    ] = None,
+    target: Annotated[float, typer.Option(help="communication: the score to reach.")] = 0.85,
+    bandwidth: Annotated[float, typer.Option(help="communication: Mbit/s a client.")] = 100.0,
+    round_trip: Annotated[float, typer.Option(help="communication: milliseconds.")] = 50.0,
+    repeats: Annotated[int, typer.Option(min=1, help="speed: runs for each median.")] = 3,
+) -> None:
+    """Measure memory, communication or speed."""
+    from dpzv.config import build_config, parse_settings
+    from dpzv.experiments.bench.runs import DEFAULT_CONFIG, Bench
+    from dpzv.report.cells import format_cell
+    from dpzv.report.writing import write_report
+
+    if not (0 < target <= 1 and 0 < bandwidth < math.inf and 0 <= round_trip < math.inf):
+        raise InputError("--target must lie in (0, 1], --bandwidth above 0, --round-trip from 0")
+    for name in set(method or ()) - METHODS.keys():
+        raise InputError(f"--method must be one of {', '.join(METHODS)} (got {name!r})")
+    show_logs()
+    overrides = parse_settings(settings or ())
+    loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
+    runs = Bench(loaded, out, lambda line: print(line, file=sys.stderr, flush=True))
+    if what == What.MEMORY:
+        from dpzv.experiments.bench.memory import measure_memory
+
+        document = measure_memory(runs, method or ["dpzv", "vafl"])
+    elif what == What.COMMUNICATION:
+        from dpzv.experiments.bench.communication import Link, measure_communication
+
+        link, counts = (
+            Link(bandwidth * 1e6, round_trip / 1e3),
+            directions or ([] if method else [1, 8]),
+        )
+        document = measure_communication(runs, method or list(METHODS), counts, target, link)
+    else:
+        from dpzv.experiments.bench.speed import measure_speed
+
+        document = measure_speed(runs, repeats)
+    say("", document["machine"], *document["notes"], "")
+    for table in document["tables"]:
+        units = [column["unit"] for column in table["columns"]]
+        say(table["title"], table["note"], "")
+        rows = (list(map(format_cell, row, units)) for row in table["rows"])
+        say_table([column["name"] for column in table["columns"]], rows, units.count("text"))
+    say(f"Wrote {write_report(out)}")

@@ -1,0 +1,1 @@
+"""Benchmarks of memory, communication and speed. Every ratio is taken within one run of them."""

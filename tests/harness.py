@@ -1,0 +1,95 @@
+"""A real server and real clients in one process, whose messages a test can watch or forge."""
+
+import dataclasses
+import tomllib
+from contextlib import ExitStack
+from unittest import mock
+
+import torch
+from federations import CONFIG, make_frames
+
+from dpzv.config import build_config
+from dpzv.parties.messages import Message
+from dpzv.privacy.schedule import fingerprint
+from dpzv.runtime.local import open_parties
+from dpzv.runtime.sources import Supplied
+from dpzv.transport.memory import exchange
+from dpzv.transport.traffic import Traffic
+from simulations.tune import no_refit
+
+
+class Pause(Exception):
+    pass
+
+
+class Rig(ExitStack):
+    """`transcript` holds every (client, request, answer). `tamper` may replace a request."""
+
+    def __init__(self, out, settings=None, frames=None, modules=None, resume=False):
+        super().__init__()
+        server, clients = frames or make_frames()
+        supplied = Supplied({"server": server, **clients}, modules or {})
+        self.config = config = build_config(tomllib.loads(CONFIG), settings)
+        self.transcript, self.tamper = [], lambda client, message: message
+        self.run, clients = self.enter_context(open_parties(config, out, resume, supplied=supplied))
+        self.clients = {client.name: client for client in clients}
+
+    @property
+    def trainer(self):
+        return self.run.server.trainer
+
+    def limit(self, client, kind):
+        return self.run.limit(client, kind)
+
+    def handle(self, client, message):
+        answer = self.run.handle(client, self.tamper(client, message))
+        if answer is not None:
+            self.transcript.append((client, message, answer))
+        return answer
+
+    def talk(self):
+        exchange(self, list(self.clients.values()), Traffic())
+        return self
+
+    def finish(self):
+        """The result, without the time that a real refit head would take."""
+        with mock.patch("dpzv.runtime.result.fit_refit", no_refit):
+            return self.run.finish()
+
+    def until(self, step, kind="step"):
+        """Stop as the first client asks for this step, before the server sees it."""
+
+        def pause(client, message):
+            if (message.kind, message.step) == (kind, step):
+                raise Pause
+            return message
+
+        earlier, self.tamper = self.tamper, pause
+        try:
+            self.talk()
+        except Pause:
+            self.tamper = earlier
+            return self
+        raise AssertionError(f"no client reached step {step}")
+
+    def request(self, client, step, **tensors):
+        """A well-formed step with random contents, except for `tensors`."""
+        terms, offer = self.trainer.terms, self.run.server.setup.offers[client]
+        batch, random = terms.plan.schedule.batch(step), torch.Generator().manual_seed(step)
+        shapes = {
+            "embeddings": (len(batch), offer.width),
+            "differences": terms.method_for(client, offer).differences_shape(len(batch)),
+        }
+        made = {name: torch.randn(s, generator=random) for name, s in shapes.items() if s}
+        return Message("step", step, {"batch": fingerprint(batch)}, made | tensors)
+
+    def replies(self, client):
+        return {
+            request.step: answer.tensors.get("reply")
+            for name, request, answer in self.transcript
+            if (name, request.kind) == (client, "step")
+        }
+
+
+def changed(message, **tensors):
+    return dataclasses.replace(message, tensors={**message.tensors, **tensors})
