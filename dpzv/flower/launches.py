@@ -1,0 +1,86 @@
+"""The ClientApps of one run: starting them, and hearing how each ends."""
+
+import logging
+import threading
+from collections.abc import Mapping
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from dpzv.config import Config
+from dpzv.errors import RunError
+from dpzv.flower import messages
+from dpzv.flower.agreement import offer
+from dpzv.flower.messages import Outcome
+from dpzv.runtime.hosting import ClientGone
+from dpzv.runtime.progress import Progress
+
+log = logging.getLogger("dpzv.server")
+
+_POLL_SECONDS = 0.5
+_PARTING_SECONDS = 10.0
+
+
+class Launches:
+    """A thread polls Flower, since `check` runs under the lock that every step needs."""
+
+    def __init__(self, grid: Grid, nodes: Mapping[str, int], config: Config, resume: bool) -> None:
+        self._grid = grid
+        self._nodes = nodes
+        self._config = config
+        self._resume = resume
+        self._pending: dict[str, str] = {}  # clients by the ID of their launch message
+        self._failed: str | None = None
+        self._can_go_on = False
+        self._closed = threading.Event()
+        self._polling = threading.Thread(target=self._poll, daemon=True)
+
+    def __enter__(self) -> "Launches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._polling.is_alive():  # a SuperNode logs an error if its answer outlives the run
+            self._polling.join(_PARTING_SECONDS)
+        self._closed.set()
+
+    @property
+    def running(self) -> set[str]:
+        return set(self._pending.copy().values())
+
+    def start(self) -> None:
+        for client, node in self._nodes.items():
+            message = messages.launch(node, offer(self._config, client), self._resume)
+            sent = next(iter(self._grid.push_messages([message])), None)
+            if not sent:
+                raise RunError(f"Flower could not pass the launch to client {client!r}")
+            self._pending[sent] = client
+        self._polling.start()
+
+    def note(self, progress: Progress) -> None:
+        # Before the first step there are no last embeddings to go on with.
+        self._can_go_on = progress.done > 0 and self._config.network.on_lost == "continue"
+
+    def check(self) -> None:
+        if self._failed is not None:
+            raise ClientGone(f"client {self._failed!r} failed")
+
+    def _poll(self) -> None:
+        while self._pending and not self._closed.wait(_POLL_SECONDS):
+            try:
+                replies = list(self._grid.pull_messages(list(self._pending)))
+            except Exception as error:  # the steps do not need Flower, and have their own deadline
+                log.warning("cannot hear from the SuperLink any more: %s", error)
+                return
+            for reply in replies:
+                self._hear(reply)
+
+    def _hear(self, reply: Message) -> None:
+        client = self._pending[reply.metadata.reply_to_message_id]
+        word = messages.read_answer(reply)
+        if word != Outcome.FINISHED and self._failed is None:
+            what = "cannot take part as it is set up" if word == Outcome.BAD_INPUT else "has ended"
+            why = messages.flower_error(reply) or "The log of its SuperNode says why."
+            log.warning("client %r %s. %s", client, what, why)
+            if not self._can_go_on:
+                self._failed = client
+        del self._pending[reply.metadata.reply_to_message_id]
