@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from dpzv.cli import deploying, planning, simulating, sweeping, tables
+from dpzv.cli import benchmarking, deploying, planning, simulating, sweeping, tables
 from dpzv.errors import DpzvError, RunError
 from dpzv.runtime.process import Interrupted, interruptible
 from dpzv.text import printable
@@ -26,6 +26,7 @@ for command in (
     deploying.server,
     deploying.client,
     sweeping.sweep,
+    benchmarking.bench,
     sweeping.report,
 ):
     app.command()(command)
