@@ -1,0 +1,192 @@
+import socket
+import threading
+import time
+
+import grpc
+import pytest
+import torch
+from deployment.threads import DEADLINE, Relay, background, until
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from transport.echo import Echo, call, serving
+
+from dpzv.errors import InputError, RunError
+from dpzv.parties.messages import Message, ProtocolError
+from dpzv.transport import codec, hub, wire_pb2
+from dpzv.transport.channel import NAME_KEY, Address
+from dpzv.transport.dialer import LinkLost, NameInUse, ServerStopped, Stream
+from simulations.federation import LOOPBACK, free_port
+
+HELLO = Message("hello")
+DIRECT = [("grpc.enable_http_proxy", 0)]
+
+
+def nothing(kind):
+    return 0
+
+
+def test_messages_far_above_4_mb_pass_both_ways():
+    values = torch.randn(4096, 3000)  # 49 MB
+    with serving(Echo()) as server:
+        (answer,) = call(server.address, Message("fill", tensors={"embeddings": values}))
+    assert torch.equal(answer.tensors["embeddings"], values)
+
+
+def test_an_oversized_message_is_refused_by_its_shapes_alone():
+    head = wire_pb2.Frame(kind="fill")
+    head.tensors.add(name="embeddings", shape=[2**20, 2**20])  # 4 TB
+    service, ended = Echo(most=1000), threading.Event()
+
+    def frames():
+        yield head.SerializeToString()
+        ended.wait(DEADLINE)  # the stream stays open, and no data ever comes
+
+    with serving(service) as server, grpc.insecure_channel(str(server.address), DIRECT) as channel:
+        method = channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
+        with pytest.raises(grpc.RpcError, match="the plan allows 1000"):
+            next(method(frames(), metadata=[(NAME_KEY, "bank")], timeout=DEADLINE))
+        ended.set()
+        assert not service.heard
+        assert call(server.address)  # the server carries on
+
+
+def test_a_client_refuses_an_oversized_answer():
+    with serving(Echo()) as server:
+        stream = Stream(server.address, "bank", None, DEADLINE)
+        with pytest.raises(ProtocolError, match="the plan allows 0"):
+            stream.ask(Message("step", tensors={"reply": torch.ones(5)}), nothing)
+        stream.close()
+
+
+@pytest.mark.parametrize("host", [LOOPBACK, "localhost"])
+def test_a_port_that_another_server_has_is_an_error(host):
+    with (
+        serving(Echo()) as first,
+        pytest.raises(InputError, match=r"cannot listen on .*already in use"),
+        serving(Echo(), address=Address(host, first.address.port)),
+    ):
+        pass
+
+
+def test_a_port_is_not_shared_even_with_a_program_that_offers_to():
+    with (
+        socket.create_server((LOOPBACK, 0), reuse_port=True) as other,
+        pytest.raises(InputError, match="already in use"),
+        serving(Echo(), address=Address(*other.getsockname())),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("text", ["7443", "host", ":7443", "host:http", "host:65536", "host:-1"])
+def test_a_bad_address_is_refused(text):
+    with pytest.raises(InputError, match="HOST:PORT"):
+        Address.parse(text)
+
+
+def test_an_ipv6_address_keeps_its_brackets():
+    address = Address.parse("[::1]:7443")
+    assert (address.host, address.is_loopback, str(address)) == ("::1", True, "[::1]:7443")
+
+
+@pytest.mark.parametrize("service", ["", "dpzv.v1.Federation"])
+def test_the_standard_health_service_follows_the_server(service):
+    request, status = health_pb2.HealthCheckRequest(service=service), health_pb2.HealthCheckResponse
+    with serving(Echo()) as server, grpc.insecure_channel(str(server.address), DIRECT) as channel:
+        health = health_pb2_grpc.HealthStub(channel)
+        assert health.Check(request, timeout=DEADLINE).status == status.SERVING
+        server.stop()
+        with pytest.raises(grpc.RpcError):
+            health.Check(request, timeout=DEADLINE)
+
+
+def test_an_unknown_name_is_refused():
+    with serving(Echo()) as server, pytest.raises(InputError, match="'shop' is an unknown name"):
+        call(server.address, name="shop")
+
+
+@pytest.mark.parametrize("returning", [False, True])
+def test_a_second_live_client_of_a_name_is_refused(returning):
+    with serving(Echo()) as server:
+        first = Stream(server.address, "bank", None, DEADLINE)
+        first.ask(HELLO, nothing)
+        with pytest.raises(NameInUse, match="another client named 'bank' is already connected"):
+            call(server.address, timeout=1.9, returning=returning)
+        assert first.ask(HELLO, nothing).kind == "hello"
+        first.close()
+        assert call(server.address, returning=True)
+
+
+def test_a_client_gives_up_on_an_absent_server_at_its_deadline():
+    with pytest.raises(RunError, match=r"'bank' has not reached the server .* for 0.3 s"):
+        call(Address(LOOPBACK, free_port()), timeout=0.3)
+
+
+def test_a_link_that_always_breaks_at_one_place_does_not_renew_the_deadline():
+    class Cutting(Echo):
+        def handle(self, client, message):
+            return relay.cut() if message.kind == "fill" else message
+
+    with (
+        serving(Cutting()) as server,
+        Relay(server.address) as relay,
+        pytest.raises(RunError, match="has not reached the server"),
+    ):
+        call(relay.endpoint.address, HELLO, Message("fill"), timeout=0.3)
+
+
+def test_a_stream_ends_if_no_answer_ever_comes():
+    service = Echo()
+    service.handle = lambda client, message: None
+    with serving(service) as server:
+        stream = Stream(server.address, "bank", None, patience=0.3)
+        with pytest.raises(LinkLost):
+            stream.ask(HELLO, nothing)
+        stream.close()
+
+
+def test_a_link_survives_idling_and_a_long_step_under_frequent_pings(monkeypatch):
+    often = {**dict(hub.KEEPALIVE), "grpc.keepalive_time_ms": 100}
+    for module in "hub", "dialer":
+        monkeypatch.setattr(f"dpzv.transport.{module}.KEEPALIVE", tuple(often.items()))
+    service = Echo()
+    service.handle = lambda client, message: time.sleep(1.5 * message.step) or message
+    with serving(service) as server, Relay(server.address) as relay:
+        stream = Stream(relay.endpoint.address, "bank", None, DEADLINE)
+        stream.ask(HELLO, nothing)
+        ping = b"\x00\x00\x08\x06\x00\x00\x00\x00\x00"  # an HTTP/2 PING frame's header
+        until(lambda: min(relay.up.count(ping), relay.down.count(ping)) > 5)
+        assert stream.ask(Message("step", 1), nothing).step == 1
+        stream.close()
+
+
+def test_time_that_the_server_spends_busy_is_not_a_clients_silence():
+    service = Echo()
+    service.handle = lambda client, message: time.sleep(1.2) or message
+    start = time.monotonic()
+    with serving(service) as server:
+        call(server.address)
+        assert server.silence("telecom") <= time.monotonic() - start - 1.2
+
+
+@pytest.mark.parametrize("place", ["limit", "handle", "encode"])
+def test_the_text_of_a_server_side_error_never_reaches_a_client(place):
+    def fail(*_):
+        raise ValueError("row 7 has the label 'ill'")
+
+    class Unwritable(dict):
+        items = fail
+
+    service = Echo()
+    if place == "encode":
+        service.handle = lambda client, message: Message("fill", tensors=Unwritable())
+    else:
+        setattr(service, place, fail)
+    with serving(service) as server, Relay(server.address) as relay:
+        request = Message("fill", tensors={"embeddings": torch.ones(1)})
+        client = background(call, relay.endpoint.address, request)
+        until(lambda: server.failure is not None)
+        server.stop("a fixed text")
+        error = client.exception(DEADLINE)
+    assert "row 7" in str(server.failure)
+    assert isinstance(error, ServerStopped)
+    assert str(error) == "the server ended the run: a fixed text"
+    assert b"row 7" not in relay.down
