@@ -25,8 +25,8 @@ REGIMES = {"weak": 1.0, "strong": 8.0, "exact": math.inf}
 NOTCHES = {
     "head_rate": [0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0],
     "rate": [0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0, 4.0],
-    "start_gain": [0.05, 0.2, 0.5, 1.0, 2.0],
-    "head_share": [0.15, 0.3, 0.5, 0.7, 0.9],
+    "start_gain": [0.05, 0.2, 0.5, 1.0, 2.0, 4.0],
+    "head_share": [0.05, 0.15, 0.3, 0.5, 0.7, 0.9],
     "clip": [0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0],
     # The upper ends keep every run within about a minute on two cores.
     "epochs": [1, 2, 5, 10, 20],

@@ -15,9 +15,9 @@ from dpzv.text import quote
 
 _READERS = {"number": tables.numbers, "boolean": tables.booleans, "date": tables.dates}
 _BINS = 5
-# Bins multiply a table's width, which costs a small table accuracy and a large one memory.
-_FEWEST_ROWS_FOR_BINS = 5_000
-_MOST_BINNED_CELLS = 5_000_000
+# Bins multiply a table's width, which costs a short or wide table more accuracy than it gains.
+_FEWEST_BINNED_ROWS = 5_000
+_MOST_BINNED_COLUMNS = 24
 _MOST_FEATURES = 20_000
 
 
@@ -50,8 +50,8 @@ class TableHolding(Holding):
         return [notice for part in self._parts for notice in part.notices] + self._dropped
 
     def fit(self, rows: Rows) -> Preprocessing:
-        cells = len(rows) * len(self._features)
-        bins = _BINS if len(rows) >= _FEWEST_ROWS_FOR_BINS and cells <= _MOST_BINNED_CELLS else 0
+        binned = len(rows) >= _FEWEST_BINNED_ROWS and len(self._features) <= _MOST_BINNED_COLUMNS
+        bins = _BINS if binned else 0
         codes = tuple(
             self._stated.get(name) or self._fit_column(name, rows, bins) for name in self._features
         )

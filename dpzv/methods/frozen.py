@@ -8,7 +8,7 @@ class Frozen(Dpzv):
     """DPZV with a schedule of no steps."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=0, start_gain=1.0),
-        strong=Defaults(epochs=0, start_gain=1.0),
-        exact=Defaults(epochs=0, start_gain=1.0),
+        weak=Defaults(epochs=0, start_gain=2.0, head_rate=2.0),
+        strong=Defaults(epochs=0, start_gain=2.0, head_rate=2.0),
+        exact=Defaults(epochs=0, start_gain=2.0, head_rate=2.0),
     )

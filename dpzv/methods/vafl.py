@@ -38,9 +38,11 @@ class Vafl(Method):
     """Each row's gradient goes back to the client, clipped and noised on its own."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=2, clip=0.1, rate=0.3, start_gain=1.0),
-        strong=Defaults(epochs=2, clip=0.1),
-        exact=Defaults(epochs=10),
+        weak=Defaults(epochs=1, rate=0.3, clip=0.1, start_gain=1.0, head_share=0.3, head_rate=2.0),
+        strong=Defaults(
+            epochs=2, rate=1.0, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=2.0
+        ),
+        exact=Defaults(epochs=10, start_gain=0.5, head_rate=2.0),
     )
     backpropagates = True
     replies_by_row = True

@@ -8,8 +8,8 @@ class ZooVfl(Dpzv):
     """Every release, the head's too, is one noisy scalar."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=20, head_steps=1600, start_gain=1.0, rate=0.3),
-        strong=Defaults(epochs=20, head_steps=1600, start_gain=1.0, rate=0.3),
-        exact=Defaults(epochs=20, head_steps=1600, start_gain=1.0, rate=0.3),
+        weak=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
+        strong=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
+        exact=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
     )
     zeroth_order_head = True

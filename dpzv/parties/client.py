@@ -24,7 +24,7 @@ from dpzv.parties.greeting import Hello, Welcome, greet
 from dpzv.parties.matching import send_keys
 from dpzv.parties.messages import Conversation, Message, ProtocolError
 from dpzv.parties.terms import Offer, Terms, Usage
-from dpzv.parties.upload import UploadNoise
+from dpzv.parties.upload import UploadNoise, require_separate_uploads
 from dpzv.privacy.schedule import fingerprint
 from dpzv.record import Record
 from dpzv.zeroth.descent import Descent
@@ -72,10 +72,6 @@ class Training:
         steps = self.terms.plan.schedule.steps
         self.descent: Descent | None = None
         if steps:
-            if not enrolment.offer.trainable:
-                raise InputError(
-                    f'the encoder of client {name!r} has no trainable weights. Use method "frozen".'
-                )
             self.learner = self.method.learner(encoder, bytes.fromhex(enrolment.secret), smoothing)
             reach = self.terms.rate * enrolment.scale
             self.descent = Descent(list(trainable(encoder).values()), reach, steps)
@@ -182,6 +178,8 @@ class Client:
             fitted=pca or preprocessing.fitted,
             upload_noise=self._config.upload.epsilon < float("inf"),
         )
+        if offer.upload_noise:  # before the offer, on which the server reserves its budget
+            require_separate_uploads(offer.fitted, self._config.method)
         terms = (yield Message(messages.OFFER, fields=offer.model_dump())).parse(Terms)
         if (
             terms.method not in METHODS

@@ -12,7 +12,9 @@ from dpzv.errors import InputError
 from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
 from dpzv.models.encoders import ENCODERS, LinearEncoder
 
-DEFAULT_WIDTH = 16
+_DEFAULT_WIDTH = 32
+# Half-whitening lifts rare categories and bins, which a noisy head would otherwise never learn.
+_WHITENING = 0.5
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class EncoderSpec:
 
     def build(self, features: int) -> tuple[nn.Module, int]:
         """The module at its random start, and its width."""
-        width = self.width or min(features, DEFAULT_WIDTH)
+        width = self.width or min(features, _DEFAULT_WIDTH)
         role = f"the encoder of client {self.client!r}"
         digest = hashlib.sha256(f"{self.seed} {self.client}".encode()).digest()
         with seeded(int.from_bytes(digest[:7], "little")):
@@ -41,7 +43,7 @@ def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float
     if not isinstance(encoder, LinearEncoder):
         return 2 * weight_scale(encoder)
     if pca:
-        encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features))
+        encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features, _WHITENING))
     scale = float(encoder.linear.weight.detach().square().mean().sqrt())
     if not pca:
         with torch.no_grad():

@@ -18,6 +18,8 @@ from dpzv.privacy.schedule import Schedule
 
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
 _LARGE = 2000
+# By the number of outputs: a regression, or two classes, need smaller weights than many classes.
+_HEAD_RATES = {1: 0.1, 2: 0.25}
 _BATCHES = 8
 _LARGEST_BATCH = 8192
 
@@ -38,6 +40,11 @@ def draw_up(
     if method.randomises_labels and not task.classes:
         raise InputError(f"method {name!r} is for classification only")
     defaults = method.tuning.at(signal)
+    for client, offer in offers.items():
+        if defaults.epochs and not offer.trainable:
+            raise InputError(
+                f'the encoder of client {client!r} has no trainable weights. Use method "frozen".'
+            )
     directions = config.train.directions or defaults.directions
     plan = _plan(
         config, method, _schedule(config, defaults, counts.train), directions, task, signal
@@ -67,7 +74,7 @@ def draw_up(
         offers=offers,
         own_features=own_features,
         head_hidden=(64 if large else 0) if config.head.hidden is None else config.head.hidden,
-        head_rate=config.head.rate or defaults.head_rate * (1.0 if task.classes else 0.2),
+        head_rate=config.head.rate or defaults.head_rate * _HEAD_RATES.get(task.outputs, 1.0),
         protects="nothing"
         if reason_not_private
         else "labels"
@@ -83,13 +90,20 @@ def _choose_method(
 ) -> tuple[str, str | None]:
     if config.method or config.data.dataset:
         return config.method or "dpzv", None
-    if not any(offer.trainable and offer.width < offer.features for offer in offers.values()):
-        why = "the embeddings are already as wide as the clients' encoded columns"
+    if not all(offer.trainable for offer in offers.values()):
+        why = "an encoder has no trainable weights"
+    elif not any(map(_is_narrow, offers.values())):
+        why = "the embeddings are already wide enough to hold the clients' columns"
     elif signal < _LARGE:
         why = f"training rows × μ is {signal:,.0f}, and below {_LARGE:,} its noise outweighs it"
     else:
         return "dpzv", None
     return "frozen", f'method "frozen" was chosen because client training cannot help: {why}'
+
+
+def _is_narrow(offer: Offer) -> bool:
+    """Bins and one-hots repeat each other, so a few dimensions a column hold most of them."""
+    return offer.width < min(offer.features, max(2 * offer.columns, offer.features / 4))
 
 
 def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:

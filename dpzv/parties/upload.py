@@ -24,18 +24,22 @@ class UploadPlan(Record):
     limits: dict[str, int]  # by kind of message
 
 
+def require_separate_uploads(fitted: bool, method: str | None) -> None:
+    if fitted or (method is not None and method_class(method).backpropagates):
+        raise InputError(
+            "upload.epsilon would not be true: one row could move the others' uploads through "
+            "fitted preprocessing or backpropagation. State every column's range or categories, "
+            'and use model.init = "random" and a method that does not backpropagate.'
+        )
+
+
 def plan_uploads(
     terms: Terms, offer: Offer, epsilon: float, delta: float, clip: float, predictions: int
 ) -> UploadPlan:
     """Every upload of a row is one Gaussian release, with no credit for sampling."""
     from dpzv.privacy import accounting, calibration
 
-    if offer.fitted or method_class(terms.method).backpropagates:
-        raise InputError(
-            "upload.epsilon would not be true: one row could move the others' uploads through "
-            "fitted preprocessing or backpropagation. State every column's range or categories, "
-            'and use model.init = "random" and a method that does not backpropagate.'
-        )
+    require_separate_uploads(offer.fitted, terms.method)  # the server names the method
     schedule = terms.plan.schedule
     limits = {FILL: int(schedule.steps > 0), STEP: schedule.steps, EVALUATE: len(terms.evaluations)}
     limits |= {HOLDOUT: 1, FINAL: 1, PREDICT: predictions}

@@ -14,14 +14,20 @@ def exchange(
     callers: Sequence[Caller],
     traffic: Traffic,
     tick: Callable[[], None] = lambda: None,
+    greedy: bool = False,
 ) -> None:
-    """Run every conversation to its end. Messages pass through the codec, as on a socket."""
+    """Run every conversation to its end. Messages pass through the codec, as on a socket.
+
+    A turn is one exchange. If `greedy`, it lasts until the server makes that client wait.
+    """
     links = [_turns(service, caller, traffic) for caller in callers]
     while links:
         moved = False
         for link in list(links):
             outcome = next(link, None)
             moved |= outcome is not False
+            while greedy and outcome:
+                outcome = next(link, None)
             if outcome is None:
                 links.remove(link)
         if not moved:

@@ -62,13 +62,13 @@ def plain_loop_seconds(trainer: Trainer, clients: dict[str, Training]) -> float:
     refresh()
     for step in range(plan.schedule.steps):
         rows = torch.from_numpy(plan.schedule.batch(step)).to(targets.device)
-        train_head(head_steps_due(plan, step))
-        for name, client in clients.items():
+        for turn, (name, client) in enumerate(clients.items()):
             inputs, columns = client.inputs(), cache.columns[name]
             embeddings, differences = client.learner.upload(step, inputs)
             block = cache.values.index_select(0, rows)
             block[:, columns] = embeddings
             cache.values.index_copy_(0, rows, block)
+            train_head(head_steps_due(plan, step + turn / len(clients)))
             gradients = head.gradients.by_inputs(block, targets[rows])[0][:, columns]
             reply = client.method.answer(step, gradients, differences, mechanism)
             client.advance(inputs, reply.float().flatten())

@@ -1,0 +1,50 @@
+"""The speed benchmark's parts. Speed itself is never asserted in tests."""
+
+import pytest
+import torch
+
+from dpzv.config import load_config
+from dpzv.experiments.bench import speed
+from dpzv.experiments.bench.communication import Link
+from dpzv.experiments.bench.plain import plain_loop_seconds, untrained_parties
+from dpzv.experiments.bench.runs import Bench
+from dpzv.runtime.local import run_locally
+from dpzv.runtime.progress import ignore
+from dpzv.storage import read_tensors
+from simulations.tune import no_refit
+
+
+def test_the_plain_loop_does_the_arithmetic_of_a_real_run(federation, tmp_path):
+    settings = {"privacy.epsilon": float("inf"), "train.codec": "fp32", "train.evaluations": 0}
+    federation.write_text(federation.read_text().replace("clients.telecom", "# clients.telecom"))
+    config = load_config(federation, settings)
+    trainer, clients = untrained_parties(config, tmp_path / "plain")
+    start = clients["bank"].encoder.linear.weight.clone()
+    plain_loop_seconds(trainer, clients)
+    run_locally(config, tmp_path / "run", False, ignore)
+    real = read_tensors(tmp_path / "run" / "bank" / "encoder.safetensors")[0]["linear.weight"]
+    assert trainer.head_training.step == trainer.plan.head_steps
+    assert torch.dist(clients["bank"].encoder.linear.weight, real) < 0.01 * torch.dist(start, real)
+
+
+def test_the_speed_benchmark_fills_every_table(federation, tmp_path, monkeypatch):
+    in_memory = {"network": {"transport": "memory"}, "train": speed._TINY["train"] | {"epochs": 1}}
+    monkeypatch.setattr(speed, "_TINY", speed._TINY | in_memory)
+    monkeypatch.setitem(speed._PROCESSES, "network.transport", "memory")
+    monkeypatch.setattr("dpzv.runtime.result.fit_refit", no_refit)
+    bench = Bench(load_config(federation), tmp_path / "bench", print)
+    overhead, exchanges, steps, slowed = (
+        t["rows"] for t in speed.measure_speed(bench, 1)["tables"]
+    )
+    for ours, limit, ratio in (*overhead, *exchanges):
+        assert ratio == ours / limit
+    assert [row[0] for row in steps] == ["unit", "dense"]
+    assert [row[0] for row in slowed] == ["none slowed", "0 (a barrier)", "as configured", "inf"]
+
+
+def test_network_time_is_that_of_the_busiest_client():
+    def party(sent, steps):
+        return {"bytes_sent": sent, "bytes_received": 0, "steps": steps}
+
+    result = {"parties": {"a": party(10**6, 8), "b": party(10, 8), "server": party(10**9, 400)}}
+    assert Link(8e6, 0.1).seconds(result) == pytest.approx(1 + 10 * 0.1)
