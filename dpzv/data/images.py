@@ -18,6 +18,7 @@ from dpzv.data.wavelets import wavelet_features
 _CLASSES = tuple(str(digit) for digit in range(10))
 # A row's own mean is nearly removed. It would swamp the clip norm, yet it tells a little.
 _CENTRING = 0.8
+_WHITENING = 0.7
 
 
 def strip(side: int, index: int, clients: int) -> range:
@@ -56,7 +57,7 @@ class ImageHolding(Holding):
     def fit(self, rows: Rows) -> Preprocessing:
         if self._components is None:
             return Preprocessing()
-        mean, axes = principal_axes(self._features(rows), self._components, whitening=0.5)
+        mean, axes = principal_axes(self._features(rows), self._components, _WHITENING)
         return Preprocessing(projection=Projection(mean=mean.tolist(), axes=axes.tolist()))
 
     def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:

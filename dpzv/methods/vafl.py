@@ -38,10 +38,8 @@ class Vafl(Method):
     """Each row's gradient goes back to the client, clipped and noised on its own."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=1, rate=0.3, clip=0.1, start_gain=1.0, head_share=0.3, head_rate=2.0),
-        strong=Defaults(
-            epochs=2, rate=1.0, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=2.0
-        ),
+        weak=Defaults(epochs=1, rate=0.3, clip=0.1, start_gain=1.0, head_share=0.15),
+        strong=Defaults(epochs=2, rate=1.0, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=4.0),
         exact=Defaults(epochs=10, start_gain=0.5, head_rate=2.0),
     )
     backpropagates = True

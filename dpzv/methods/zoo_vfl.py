@@ -8,8 +8,8 @@ class ZooVfl(Dpzv):
     """Every release, the head's too, is one noisy scalar."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
-        strong=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
-        exact=Defaults(epochs=20, rate=0.5, start_gain=1.0, head_steps=1600),
+        weak=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
+        strong=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
+        exact=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
     )
     zeroth_order_head = True

@@ -134,7 +134,7 @@ def _plan(
             clip=head.clip or (_head_clip(task, signal) if gaussian and head.private else None)
         ),
         head_steps=head.steps or defaults.head_steps,
-        head_rate=min((head.batch_size or 4096) / schedule.rows, 1.0),
+        head_rate=min((head.batch_size or _head_batch(signal)) / schedule.rows, 1.0),
         delta=privacy.delta,
     )
     if math.isinf(privacy.epsilon):
@@ -147,6 +147,11 @@ def _plan(
 
 def _reply_clip(defaults: Defaults, directions: int) -> float:
     return defaults.clip * math.sqrt(directions)
+
+
+def _head_batch(signal: float) -> int:
+    """A larger sample than this costs time, and gains nothing against the noise."""
+    return round(min(max(signal / 8, 2048), 4096))
 
 
 def _head_clip(task: Task, signal: float) -> float:

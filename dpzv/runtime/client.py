@@ -2,7 +2,6 @@
 
 import logging
 import math
-import time
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,6 +17,7 @@ from dpzv.parties.terms import Usage
 from dpzv.parties.upload import UploadNoise, UploadPlan, plan_uploads
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
+from dpzv.runtime.cadence import Cadence
 from dpzv.runtime.folder import CHECKPOINT_FILE, Folder
 from dpzv.runtime.sources import Supplied, open_client
 from dpzv.runtime.usage import measure_usage, party_device
@@ -25,7 +25,6 @@ from dpzv.runtime.usage import measure_usage, party_device
 ENCODER_FILE = "encoder.safetensors"
 APPLIED_FILE = "applied.log"
 DONE_FILE = "done.json"
-CHECKPOINT_SECONDS = 5.0
 
 
 def make_client(
@@ -59,7 +58,7 @@ class ClientRun:
         self._own_module = folder.party in supplied.modules
         self._files = ExitStack()
         self._applied: BinaryIO | None = None
-        self._saved = time.monotonic()
+        self._cadence = Cadence()
         self._log = logging.getLogger(f"dpzv.{folder.party}")
         stored = folder.stored(config)
         self.client = make_client(config, folder.party, supplied, local, self)
@@ -97,7 +96,7 @@ class ClientRun:
         seen = "skipped" if reply is None else f"{zlib.crc32(reply.numpy().tobytes()):08x}"
         with storage.writing(self._folder.path / APPLIED_FILE):
             storage.append(self._applied, f"{training.step - 1} {seen}\n".encode())
-        if time.monotonic() - self._saved > CHECKPOINT_SECONDS:
+        if self._cadence.due:
             self._checkpoint(training)
             self._log.info("step %s of %s", training.step, training.terms.plan.schedule.steps)
 
@@ -129,8 +128,9 @@ class ClientRun:
         tensors = {f"encoder.{name}": t for name, t in training.encoder.state_dict().items()}
         if training.descent is not None:
             tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
-        storage.write_tensors(self._folder.path / CHECKPOINT_FILE, tensors, {"step": training.step})
-        self._saved = time.monotonic()
+        with self._cadence.saving():
+            path = self._folder.path / CHECKPOINT_FILE
+            storage.write_tensors(path, tensors, {"step": training.step})
 
     def _restore(self, training: Training) -> None:
         tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)

@@ -53,6 +53,7 @@ class Scored:
         with storage.writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_csv(path, list(self.columns), zip(*self.columns.values(), strict=True))
+            missing.unlink(missing_ok=True)  # it would describe the scores just replaced
             if self.missing:
                 rows = ((id_, " ".join(parties)) for id_, parties in self.missing.items())
                 write_csv(missing, [next(iter(self.columns)), "missing_at"], rows)

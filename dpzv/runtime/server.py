@@ -28,7 +28,7 @@ from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.runtime import result
 from dpzv.runtime.budget import lifetime_budget, require_room
-from dpzv.runtime.client import CHECKPOINT_SECONDS
+from dpzv.runtime.cadence import Cadence
 from dpzv.runtime.folder import CHECKPOINT_FILE, CONFIG_FILE, METRICS_FILE, RESULT_FILE, Folder
 from dpzv.runtime.progress import Progress
 from dpzv.runtime.sources import Supplied, open_server
@@ -66,7 +66,8 @@ class ServerRun:
         self._report = report
         self._files = ExitStack()
         self._begun: _Begun | None = None
-        self._started = self._saved = self._reported = time.monotonic()
+        self._started = self._reported = time.monotonic()
+        self._cadence = Cadence()
         stored = folder.stored(config)
         if stored is None:
             require_room(config)
@@ -105,10 +106,9 @@ class ServerRun:
     def tick(self) -> None:
         if self._begun is None:
             return
-        now = time.monotonic()
-        if now - self._saved > CHECKPOINT_SECONDS:
+        if self._cadence.due:
             self._checkpoint()
-        if now - self._reported > _PROGRESS_SECONDS:
+        if time.monotonic() - self._reported > _PROGRESS_SECONDS:
             self._progress("training")
 
     def finish(self) -> dict[str, Any]:
@@ -231,8 +231,8 @@ class ServerRun:
             "seconds": time.monotonic() - self._started,
         }
         path = self._folder.path / CHECKPOINT_FILE
-        storage.write_tensors(path, {"cache": trainer.cache.values}, fields)
-        self._saved = time.monotonic()
+        with self._cadence.saving():
+            storage.write_tensors(path, {"cache": trainer.cache.values}, fields)
 
     def _restore(self, trainer: Trainer) -> None:
         tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)

@@ -1,0 +1,25 @@
+"""When the next checkpoint is due."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_SECONDS = 5.0
+_TIME_SHARE = 0.05
+
+
+class Cadence:
+    """Every few seconds, but seldom enough that large checkpoints take little of the time."""
+
+    def __init__(self) -> None:
+        self._next = time.monotonic() + _SECONDS
+
+    @property
+    def due(self) -> bool:
+        return time.monotonic() > self._next
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self._next = started + max(_SECONDS, (time.monotonic() - started) / _TIME_SHARE)
