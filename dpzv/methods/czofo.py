@@ -13,11 +13,9 @@ class Czofo(Method):
     """The directions perturb the whole batch's embeddings, and come from the public seed."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=1.0, head_rate=2.0),
-        strong=Defaults(
-            epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=1.0, head_rate=2.0
-        ),
-        exact=Defaults(epochs=10, directions=128, rate=0.5, start_gain=1.0, head_rate=2.0),
+        weak=Defaults(epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=2.0),
+        strong=Defaults(epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=2.0),
+        exact=Defaults(epochs=10, directions=128, rate=0.5, start_gain=0.5, head_rate=2.0),
     )
     backpropagates = True
 

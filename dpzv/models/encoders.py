@@ -14,7 +14,7 @@ _HIDDEN = 32
 def squash(values: Tensor) -> Tensor:
     """3·tanh(x/3): nearly the identity within ±1, and never beyond ±3."""
     # On a CPU, torch's sigmoid is up to ten times as fast as its tanh.
-    return torch.sigmoid(values * (2 / _BOUND)).mul(2 * _BOUND).sub_(_BOUND)
+    return values.mul(2 / _BOUND).sigmoid_().mul(2 * _BOUND).sub_(_BOUND)
 
 
 class LinearEncoder(nn.Module):

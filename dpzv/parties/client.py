@@ -114,6 +114,7 @@ class Client:
         self._device = device
         self._local = local
         self._journal = journal
+        self._delay = config.client(self.name).delay
         self._log = logging.getLogger(f"dpzv.{self.name}")
 
     def resume(self, enrolment: Enrolment, keys: list[str]) -> Training:
@@ -253,8 +254,8 @@ class Client:
         step = training.step
         request = Message(messages.STEP, step)
         if fresh:
-            if delay := self._config.client(self.name).delay:
-                time.sleep(delay)
+            if self._delay:
+                time.sleep(self._delay)
             embeddings, differences = training.learner.upload(step, inputs)
             if training.noise is not None:
                 embeddings, differences = training.noise.step(step, embeddings, differences)

@@ -38,8 +38,10 @@ def clipped_outer_sum(layers: Sequence[Factors], clip: float | None) -> Tensor:
 
 
 def _scales(norms: Tensor, clip: float | None) -> Tensor:
-    scales = torch.ones_like(norms) if clip is None else (clip / norms).clamp(max=1.0)
-    return torch.where(norms < torch.inf, scales, 0.0)  # NaN fails the comparison too
+    """At most 1, and zero for a norm that is NaN or inf."""
+    if clip is None:
+        return norms.isfinite().double()
+    return norms.clamp(min=clip).reciprocal_().mul_(clip).nan_to_num_(0.0)
 
 
 def _finite(values: Tensor) -> Tensor:

@@ -35,11 +35,11 @@ class GaussianMechanism:
         std = self._noise.std
         if not std:
             return exact
-        noise = self._random.normal(exact.numel()).to(exact.device).view(exact.shape)
+        noise = self._random.normal(exact.numel()).to(exact.device).view_as(exact)
         # The low bits of a float sum can tell what the noise was added to; a public grid
         # removes them. Adding 0.0 turns -0.0 into 0.0, whose sign would be one more such bit.
         grid = 2.0 ** round(math.log2(std / 1024))
-        return torch.round(exact.add(noise, alpha=std) / grid) * grid + 0.0
+        return exact.add(noise, alpha=std).div_(grid).round_().mul_(grid).add_(0.0)
 
 
 def keep_probability(epsilon: float, classes: int) -> float:

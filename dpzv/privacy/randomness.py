@@ -10,6 +10,8 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from numpy.typing import NDArray
 from torch import Tensor
 
+_BUFFER = 1024
+
 
 class SecretRandom:
     """`insecure_seed` makes every draw predictable. It exists for tests."""
@@ -21,6 +23,7 @@ class SecretRandom:
             else hashlib.sha256(f"insecure {party} {insecure_seed}".encode()).digest()
         )
         self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+        self._normals = torch.empty(0, dtype=torch.float64)  # drawn, and not yet handed out
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Midpoints of 2^52 equal cells of (0, 1)."""
@@ -30,7 +33,11 @@ class SecretRandom:
 
     def normal(self, count: int) -> Tensor:
         """[count] standard normal float64 draws, on the CPU."""
-        draws: Tensor = torch.special.ndtri(torch.from_numpy(self.uniform(count)))
+        if count > self._normals.numel():
+            self._normals = torch.special.ndtri(torch.from_numpy(self.uniform(max(count, _BUFFER))))
+        draws, self._normals = self._normals.split_with_sizes(
+            [count, self._normals.numel() - count]
+        )
         return draws
 
     def poisson_sample(self, rows: int, rate: float) -> NDArray[np.int64]:

@@ -126,17 +126,20 @@ class ClientRun:
 
     def _checkpoint(self, training: Training) -> None:
         tensors = {f"encoder.{name}": t for name, t in training.encoder.state_dict().items()}
+        fields = {"step": training.step}
         if training.descent is not None:
+            fields["updates"] = training.descent.count
             tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
         with self._cadence.saving():
-            path = self._folder.path / CHECKPOINT_FILE
-            storage.write_tensors(path, tensors, {"step": training.step})
+            storage.write_tensors(self._folder.path / CHECKPOINT_FILE, tensors, fields)
 
     def _restore(self, training: Training) -> None:
         tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)
         names = training.encoder.state_dict()
         training.encoder.load_state_dict({name: tensors[f"encoder.{name}"] for name in names})
-        for name, tensor in training.descent.state.items() if training.descent else ():
-            tensor.copy_(tensors[f"descent.{name}"])
+        if training.descent is not None:
+            training.descent.count = fields["updates"]
+            for name, tensor in training.descent.state.items():
+                tensor.copy_(tensors[f"descent.{name}"])
         training.step = fields["step"]
         self._log.info("resuming at step %s", training.step)

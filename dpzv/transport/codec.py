@@ -39,7 +39,7 @@ def encode(message: Message) -> list[bytes]:
         encoding = _ENCODINGS[message.precision] if floating else wire.Tensor.BYTES
         head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
         if tensor.numel():
-            parts += [_octets(part) for part in _pack(tensor.detach(), encoding)]
+            parts += [_octets(part) for part in _pack(tensor, encoding)]
     data = b"".join(parts)
     head.data = data[:_FRAME_DATA]
     starts = range(_FRAME_DATA, len(data), _FRAME_DATA)
@@ -97,19 +97,20 @@ def _size(encoding: wire.Tensor.Encoding, shape: tuple[int, ...]) -> int:
     return scales + entries * _TYPES[encoding].itemsize
 
 
-def _octets(tensor: Tensor) -> memoryview:
-    return tensor.contiguous().cpu().view(-1).view(torch.uint8).numpy().data
+def _octets(tensor: Tensor) -> bytes:
+    return tensor.numpy(force=True).tobytes()
 
 
 def _pack(tensor: Tensor, encoding: wire.Tensor.Encoding) -> list[Tensor]:
     """A float too large for fp16 arrives as inf, and its row then counts as nothing."""
     if encoding != wire.Tensor.ROW_SCALED_INT8:
-        return [tensor.to(_TYPES[encoding])]
+        return [tensor.to(_TYPES[encoding], memory_format=torch.contiguous_format)]
     rows = tensor.reshape(len(tensor), -1)
     # A scale for each row: one for the batch would let a row change the others.
     # 126 leaves room for the scale's own rounding.
     scales = (rows.abs().amax(1, keepdim=True) / 126).bfloat16()
-    return [scales, (rows / scales.float()).nan_to_num_(0, 0, 0).round_().to(torch.int8)]
+    entries = (rows / scales.float()).nan_to_num_(0, 0, 0).round_()
+    return [scales.view(torch.int16), entries.to(torch.int8, memory_format=torch.contiguous_format)]
 
 
 def _unpack(

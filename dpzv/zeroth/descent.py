@@ -24,22 +24,22 @@ class Descent:
         self._rate = reach * math.sqrt(3 / max(steps, 1))
         self._steps = steps
         self._momentum = momentum
+        self.count = 0  # of steps taken; with `state`, all that a checkpoint needs
         like = self._weights[0]
         self.state = {
-            "square": like.new_zeros(()),
-            "mass": like.new_zeros(()),  # corrects the running mean's start at zero
+            "square": like.new_zeros(()),  # a running mean of the squared norm
             "velocity": like.new_zeros(sum(self._sizes) if momentum else 0),
         }
 
     def step(self, step: int, gradients: Sequence[Tensor]) -> None:
         """`gradients` are the weights' own, or any other cut of the same flat vector."""
         flat = torch.cat([gradient.flatten() for gradient in gradients])
-        square, mass = self.state["square"], self.state["mass"]
-        square.mul_(_MEMORY).add_(flat.dot(flat), alpha=1 / len(flat))
-        mass.mul_(_MEMORY).add_(1.0)
+        size = self.state["square"].lerp_(flat.dot(flat), 1 - _MEMORY).clamp_(min=1e-30).sqrt()
         if self._momentum:
             flat = self.state["velocity"].lerp_(flat, 1 - self._momentum)
-        update = flat * (square / mass).clamp_(min=1e-30).rsqrt_()
-        rate = self._rate * (1 - step / self._steps)
-        for weight, part in zip(self._weights, update.split(self._sizes), strict=True):
-            weight.sub_(part.view(weight.shape), alpha=rate)
+        # The running mean starts at zero, and this is the share of it that is real.
+        self.count += 1
+        filled = 1 - _MEMORY**self.count
+        rate = self._rate * (1 - step / self._steps) * math.sqrt(filled * flat.numel())
+        for weight, part in zip(self._weights, flat.split_with_sizes(self._sizes), strict=True):
+            weight.addcdiv_(part.view_as(weight), size, value=-rate)

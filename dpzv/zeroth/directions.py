@@ -1,11 +1,11 @@
 """Random directions that are regenerated from a seed, never stored."""
 
 import hashlib
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers import Cipher, CipherContext, algorithms, modes
 from torch import Tensor
 
 
@@ -18,16 +18,20 @@ class Directions:
 
     def __init__(self, seed: bytes) -> None:
         self._seed = seed
+        self._ciphers: dict[str, CipherContext] = {}
 
     def signs(
         self, name: str, step: int, first: int, count: int, size: int, device: torch.device
     ) -> Tensor:
         """[count, size] float32: directions `first` to `first + count - 1` of one tensor."""
+        if name not in self._ciphers:
+            key = hashlib.sha256(self._seed + name.encode()).digest()
+            # Counter mode by hand, since a new cipher for each step costs more than a small step.
+            self._ciphers[name] = Cipher(algorithms.AES(key), modes.ECB()).encryptor()
         blocks = -(-size // 128)
-        key = hashlib.sha256(self._seed + name.encode()).digest()
-        counter = ((step << 64) + first * blocks).to_bytes(16, "big")
-        stream = Cipher(algorithms.AES(key), modes.CTR(counter)).encryptor()
-        octets = np.frombuffer(stream.update(bytes(16 * blocks * count)), np.uint8)
+        counters = np.full((count * blocks, 2), step, ">u8")
+        counters[:, 1] = np.arange(first * blocks, (first + count) * blocks)
+        octets = np.frombuffer(self._ciphers[name].update(counters.tobytes()), np.uint8)
         used = octets.reshape(count, -1)[:, : -(-size // 8)].astype(np.int32)
         # Only the bits travel to the device; a table turns each byte into eight signs there.
         signs = torch.embedding(_byte_table(device), torch.from_numpy(used).to(device))
@@ -36,7 +40,11 @@ class Directions:
 
 def units(step: int, directions: int, width: int, device: torch.device) -> Tensor:
     """[directions]: the one output unit that each per-unit direction perturbs. They take turns."""
-    first = step * directions % width
+    return _turns(step * directions % width, directions, width, device)
+
+
+@lru_cache(maxsize=256)
+def _turns(first: int, directions: int, width: int, device: torch.device) -> Tensor:
     return torch.arange(first, first + directions, device=device) % width
 
 

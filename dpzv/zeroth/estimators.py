@@ -112,33 +112,36 @@ class UnitEstimator:
         self._directions = directions
         self._count = count
         self._smoothing = smoothing
-        self._latest: tuple[int, Tensor, Tensor] | None = None
+        width = layer.out_features
+        self._sizes = [width, count]
+        self._scale = math.sqrt(width)
+        self._units = torch.eye(width, device=self._bias.device) * (self._scale / count)
+        self._latest: tuple[int, tuple[Tensor, Tensor, Tensor]] | None = None
 
     def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        signs, unit = self._draw(step)
-        width = len(self._bias)
-        # One product gives the unperturbed sums and how each direction shifts them.
-        weights = torch.cat([self._weight, signs[:, :-1]])
-        both = torch.addmm(torch.cat([self._bias, signs[:, -1]]), inputs, weights.T)
-        sums, shifts = both[:, :width], both[:, width:]
-        base = sums.gather(1, unit.expand(len(inputs), -1))
-        size = self._smoothing * math.sqrt(width)
-        plus = self._activation(base.add(shifts, alpha=size))
-        minus = self._activation(base.sub_(shifts, alpha=size))
-        return self._activation(sums), plus.sub_(minus).div_(2 * self._smoothing)
+        weight_signs, bias_signs, unit = self._draw(step)
+        # One product gives the unperturbed sums and how each direction shifts them. Rows run
+        # along the last dimension, which makes picking a direction's unit a plain copy.
+        weights = torch.cat([self._weight, weight_signs])
+        biases = torch.cat([self._bias, bias_signs])
+        sums, shifts = torch.addmm(biases[:, None], weights, inputs.T).split_with_sizes(self._sizes)
+        base = sums.index_select(0, unit)
+        size = self._smoothing * self._scale
+        values = torch.cat([sums, base.add(shifts, alpha=size), base.sub_(shifts, alpha=size)])
+        centre, plus, minus = self._activation(values).split_with_sizes([*self._sizes, self._count])
+        return centre.T, plus.sub_(minus).div_(2 * self._smoothing).T
 
     def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
-        signs, unit = self._draw(step)
-        width = len(self._bias)
-        chosen = unit == torch.arange(width, device=unit.device)[:, None]
-        total = (chosen * (slopes * (math.sqrt(width) / self._count))) @ signs
-        return [total[:, :-1], total[:, -1]]
+        weight_signs, bias_signs, unit = self._draw(step)
+        shares = self._units.index_select(1, unit).mul_(slopes)
+        return [shares @ weight_signs, shares @ bias_signs]
 
-    def _draw(self, step: int) -> tuple[Tensor, Tensor]:
-        """[K, inputs + 1] signs for a unit's weights and bias, and [K] units."""
+    def _draw(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Signs for a unit's weights [K, inputs] and for its bias [K], and the units [K]."""
         if self._latest is None or self._latest[0] != step:
             width, inputs = self._weight.shape
             device = self._weight.device
             signs = self._directions.signs("linear", step, 0, self._count, inputs + 1, device)
-            self._latest = step, signs, units(step, self._count, width, device)
-        return self._latest[1:]
+            unit = units(step, self._count, width, device)
+            self._latest = step, (signs[:, :-1], signs[:, -1], unit)
+        return self._latest[1]

@@ -43,6 +43,7 @@ def fake_cuda():
             yield
     finally:
         directions._byte_table.cache_clear()
+        directions._turns.cache_clear()
 
 
 def on_gpu(make, *arguments):
