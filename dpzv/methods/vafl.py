@@ -38,9 +38,11 @@ class Vafl(Method):
     """Each row's gradient goes back to the client, clipped and noised on its own."""
 
     tuning = Tuning(
-        weak=Defaults(epochs=1, rate=0.3, clip=0.1, start_gain=1.0, head_share=0.15),
-        strong=Defaults(epochs=2, rate=1.0, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=4.0),
-        exact=Defaults(epochs=10, start_gain=0.5, head_rate=2.0),
+        weak=Defaults(epochs=10, rate=0.3, clip=0.1, start_gain=1.0, head_share=0.15),
+        strong=Defaults(
+            epochs=10, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=2.0, head_steps=1600
+        ),
+        exact=Defaults(epochs=20, start_gain=0.05, head_rate=2.0),
     )
     backpropagates = True
     replies_by_row = True
