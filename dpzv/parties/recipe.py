@@ -18,8 +18,6 @@ from dpzv.privacy.schedule import Schedule
 
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
 _LARGE = 2000
-# By the number of outputs: a regression, or two classes, need smaller weights than many classes.
-_HEAD_RATES = {1: 0.1, 2: 0.25}
 _BATCHES = 8
 _LARGEST_BATCH = 8192
 
@@ -74,7 +72,7 @@ def draw_up(
         offers=offers,
         own_features=own_features,
         head_hidden=(64 if large else 0) if config.head.hidden is None else config.head.hidden,
-        head_rate=config.head.rate or defaults.head_rate * _HEAD_RATES.get(task.outputs, 1.0),
+        head_rate=config.head.rate or defaults.head_rate * _head_rate(task, signal),
         protects="nothing"
         if reason_not_private
         else "labels"
@@ -152,6 +150,11 @@ def _reply_clip(defaults: Defaults, directions: int) -> float:
 def _head_batch(signal: float) -> int:
     """A larger sample than this costs time, and gains nothing against the noise."""
     return round(min(max(signal / 8, 2048), 4096))
+
+
+def _head_rate(task: Task, signal: float) -> float:
+    """A regression, or two classes, need smaller weights than many classes do."""
+    return {1: 0.1, 2: 0.25 if signal >= _LARGE else 0.5}.get(task.outputs, 1.0)
 
 
 def _head_clip(task: Task, signal: float) -> float:
