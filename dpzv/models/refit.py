@@ -160,14 +160,14 @@ class _Folds:
         return member
 
     def _network(self, columns: int) -> Member:
-        hidden = [256, 128] if self.count == 1 else [64, 64]
+        hidden, rate, rounds = ([256, 64], 1e-2, 20) if self.count == 1 else ([64, 64], 3e-3, 40)
         member = Member(self.count, [columns, *hidden, self.outputs]).to(self.inputs.device)
-        optimiser = torch.optim.AdamW(member.parameters(), lr=3e-3, weight_decay=0.05, fused=True)
+        optimiser = torch.optim.AdamW(member.parameters(), lr=rate, weight_decay=0.05, fused=True)
         batch = min(max(self.rows // 50, 64), 256)
         period = min(max(self.rows // (2 * batch), 10), 200)
         average = AveragedModel(member, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / period))
         best, kept, waited = math.inf, member.state_dict(), 0
-        for _ in range(40):
+        for _ in range(rounds):
             for rows in torch.randint(self.rows, (period, batch)).to(self.inputs.device):
                 optimiser.zero_grad()
                 self._training_loss(member, rows).backward()
