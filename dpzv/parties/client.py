@@ -120,9 +120,8 @@ class Client:
     def resume(self, enrolment: Enrolment, keys: list[str]) -> Training:
         """The encoder is at its random start; the caller loads its checkpoint."""
         rows = self.holding.locate(keys)
-        if (rows < 0).any() or self.holding.digest(
-            enrolment.preprocessing, rows
-        ) != enrolment.digest:
+        digest = self.holding.digest(enrolment.preprocessing, rows)
+        if (rows < 0).any() or digest != enrolment.digest:
             raise InputError(
                 f"the data of client {self.name!r} is not what this run began with. Restore the "
                 "file, or start a new run."
@@ -210,9 +209,8 @@ class Client:
 
     def _secret(self) -> str:
         if self._local:
-            return hashlib.sha256(
-                f"directions {self._config.seed} {self.name}".encode()
-            ).hexdigest()
+            source = f"directions {self._config.seed} {self.name}"
+            return hashlib.sha256(source.encode()).hexdigest()
         return secrets.token_hex(32)
 
     def _enrol(self, enrolment: Enrolment, encoder: nn.Module, matrix: Matrix) -> Training:

@@ -10,7 +10,7 @@ def guarantee(setup: Setup, epsilon: float | None, classes_stated: bool) -> list
     if epsilon is None:
         lines = [f"This run is NOT private: {setup.not_private_because}."]
     else:
-        what = "label" if setup.protects == "labels" else "label and its features outside them"
+        what = "label" + ", and its features outside that group" * (setup.protects != "labels")
         lines = [
             f"All that any group of clients receives, whatever they send, is (ε = {epsilon:.4g}, "
             f"δ = {plan.delta:g})-differentially private for replacing one row's {what}. So are "

@@ -65,8 +65,9 @@ class Message:
             "".join(keys).encode()  # refuses anything but valid text
         except (ValueError, TypeError, RecursionError):
             keys = None
-        if not isinstance(keys, list):
-            raise ProtocolError(f"a {self.kind!r} message must hold 'keys' as a JSON list of text")
+        # A repeated key would put one row into an upload twice, and charge it once.
+        if not isinstance(keys, list) or len(set(keys)) < len(keys):
+            raise ProtocolError(f"a {self.kind!r} message must hold 'keys' as distinct texts")
         return keys
 
 

@@ -1,5 +1,6 @@
 """Looking at the data and the plan without training, and so without spending any budget."""
 
+import logging
 from typing import Any
 
 import numpy as np
@@ -44,6 +45,8 @@ def check_alone(config: Config, party: str) -> dict[str, Any]:
     rows = np.flatnonzero([key.startswith(MAIN) for key in holding.keys])
     preprocessing = holding.fit(rows)
     holding.encode(preprocessing, np.arange(len(holding.keys)))
+    for notice in holding.notices:
+        logging.getLogger(f"dpzv.{party}").warning("%s", notice)
     return {"parties": {party: _columns(holding, preprocessing)}}
 
 

@@ -7,6 +7,7 @@ from harness import Rig
 from scipy import stats
 
 from dpzv.errors import InputError
+from dpzv.parties.messages import Message, ProtocolError, key_tensors
 from dpzv.privacy.randomness import SecretRandom
 
 NOISY = {"upload.epsilon": 4.0, "train.codec": "fp32"} | {
@@ -56,6 +57,11 @@ def test_noise_has_the_planned_size_and_a_retry_repeats_it(tmp_path):
         noise.rows("predict", 0, torch.zeros(5, 2))
         with pytest.raises(InputError, match=r"upload\.predictions"):
             noise.rows("predict", 0, torch.zeros(5, 2))
+
+
+def test_a_server_cannot_have_a_row_uploaded_twice():
+    with pytest.raises(ProtocolError, match="distinct"):
+        Message("rows", tensors=key_tensors(["ma", "mb", "ma"])).keys()
 
 
 @pytest.mark.parametrize("settings", [{"upload.epsilon": 4.0}, NOISY | {"method": "vafl"}])
