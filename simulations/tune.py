@@ -7,7 +7,6 @@ gains. The printed `Defaults` go into the method's module. Test rows are never l
 import argparse
 import dataclasses
 import functools
-import math
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -21,7 +20,7 @@ from dpzv.methods.base import Tuning
 from dpzv.models.refit import Member, Refit
 
 CONFIG = Path(__file__).parents[1] / "configs" / "mnist.toml"
-REGIMES = {"weak": 1.0, "strong": 8.0, "exact": math.inf}
+REGIMES = {"weak": 1.0, "strong": 8.0}
 NOTCHES = {
     "head_rate": [0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0],
     "rate": [0.01, 0.03, 0.1, 0.3, 0.5, 1.0, 2.0, 4.0],
@@ -46,7 +45,7 @@ def no_refit(inputs, targets, task, own_columns, seed):
 def score(name, defaults, epsilon):
     settings = {"method": name, "privacy.epsilon": epsilon, "train.evaluations": 0}
     settings |= {"network.transport": "memory", "device": "cpu"}
-    tuning = Tuning(defaults, defaults, defaults)
+    tuning = Tuning(defaults, defaults)
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(method_class(name), "tuning", tuning),
@@ -55,10 +54,10 @@ def score(name, defaults, epsilon):
         return dpzv.simulate(CONFIG, out, settings=settings)["validation"]["accuracy"]
 
 
-def knobs(name, defaults, epsilon):
+def knobs(name, defaults):
     """Those that have an effect on this method."""
     idle = {"directions"} if defaults.directions == 1 else set()
-    if math.isinf(epsilon) or method_class(name).randomises_labels:
+    if method_class(name).randomises_labels:
         idle |= {"head_share", "clip"}
     if not defaults.epochs:
         idle |= {"rate", "head_share", "clip", "epochs"}
@@ -69,7 +68,7 @@ def search(name, regime):
     epsilon, best = REGIMES[regime], getattr(method_class(name).tuning, regime)
     record = score(name, best, epsilon)
     print(f"{name} {regime} starts at {record:.4f}", flush=True)
-    for knob in knobs(name, best, epsilon):
+    for knob in knobs(name, best):
         start = getattr(best, knob)
         higher = [value for value in NOTCHES[knob] if value > start]
         lower = [value for value in reversed(NOTCHES[knob]) if value < start]

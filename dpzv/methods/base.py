@@ -30,10 +30,12 @@ class Tuning:
 
     weak: Defaults  # tuned at ε = 1 on MNIST, a signal of 14,000
     strong: Defaults  # at ε = 8, a signal of 90,000
-    exact: Defaults  # without privacy
+    exact: Defaults | None = None  # without privacy, where the strong ones do not suit
 
     def at(self, signal: float) -> Defaults:
-        return self.weak if signal < 35_000 else self.strong if signal < math.inf else self.exact
+        if signal == math.inf:
+            return self.exact or self.strong
+        return self.weak if signal < 35_000 else self.strong
 
 
 @dataclass(frozen=True)

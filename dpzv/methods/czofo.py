@@ -15,9 +15,8 @@ class Czofo(Method):
     tuning = Tuning(
         weak=Defaults(epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=2.0),
         strong=Defaults(
-            epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=2.0
+            epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=4.0
         ),
-        exact=Defaults(epochs=10, directions=128, rate=0.5, start_gain=0.5, head_rate=2.0),
     )
     backpropagates = True
 

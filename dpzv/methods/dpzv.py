@@ -26,7 +26,6 @@ class Dpzv(Method):
     tuning = Tuning(
         weak=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
         strong=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
-        exact=Defaults(epochs=10, directions=64, start_gain=0.5, head_rate=2.0),
     )
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:

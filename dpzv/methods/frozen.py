@@ -10,5 +10,4 @@ class Frozen(Dpzv):
     tuning = Tuning(
         weak=Defaults(epochs=0, start_gain=2.0, head_rate=2.0),
         strong=Defaults(epochs=0, start_gain=2.0, head_rate=4.0),
-        exact=Defaults(epochs=0, start_gain=2.0, head_rate=4.0),
     )

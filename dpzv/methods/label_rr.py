@@ -8,6 +8,5 @@ class LabelRr(Vafl):
     tuning = Tuning(
         weak=Defaults(epochs=10, start_gain=0.5, head_rate=2.0),
         strong=Defaults(epochs=20, start_gain=0.05, head_rate=2.0),
-        exact=Defaults(epochs=20, start_gain=0.05, head_rate=2.0),
     )
     randomises_labels = True

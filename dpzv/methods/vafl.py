@@ -42,6 +42,7 @@ class Vafl(Method):
         strong=Defaults(
             epochs=10, clip=0.1, start_gain=0.5, head_share=0.15, head_rate=2.0, head_steps=1600
         ),
+        # Without noise this is `label-rr` without its lies, so it takes that one's settings.
         exact=Defaults(epochs=20, start_gain=0.05, head_rate=2.0),
     )
     backpropagates = True

@@ -10,6 +10,5 @@ class ZooVfl(Dpzv):
     tuning = Tuning(
         weak=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
         strong=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
-        exact=Defaults(epochs=20, start_gain=0.5, head_rate=2.0, head_steps=3200),
     )
     zeroth_order_head = True
