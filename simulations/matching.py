@@ -10,15 +10,15 @@ from dpzv.parties.messages import BLIND
 
 
 def time_matching(count, private):
-    """Each side has `count` IDs, 90% of them common. Returns each side's seconds, and the bytes."""
+    """Each side has `count` IDs, 90% of them common. Returns CPU seconds by side, and bytes."""
     ours = make_keys(f"c{number:09}" for number in range(count))
     theirs = make_keys(f"c{number + count // 10:09}" for number in range(count))
     seconds = {"server": 0.0, "client": 0.0}
 
     def timed(side, work, *arguments):
-        start = time.perf_counter()
+        start = time.process_time()
         value = work(*arguments)
-        seconds[side] += time.perf_counter() - start
+        seconds[side] += time.process_time() - start
         return value
 
     server, client = Matching(ours, private), send_keys(theirs, private)

@@ -43,8 +43,10 @@ class Loss:
 
     def __init__(self, task: Task, device: torch.device, keep: float = 1.0) -> None:
         self._classes = len(task.classes)
-        weights = task.class_weights
-        self._weights = None if weights is None else torch.tensor(weights).to(device)
+        self._weights = None
+        if weights := task.class_weights:
+            # Weights above 1 would only push rows into the clip, which takes them away again.
+            self._weights = torch.tensor([weight / max(weights) for weight in weights]).to(device)
         self._other = (1 - keep) / max(self._classes - 1, 1)
         self._gap = keep - self._other
 

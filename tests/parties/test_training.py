@@ -40,7 +40,8 @@ def test_frozen_encoders_never_move_and_get_no_reply(tmp_path):
     with Rig(tmp_path, {"method": "frozen", "model.init": "random"}) as rig:
         result = rig.talk().finish()
         start = EncoderSpec("bank", "linear", 2, seed=0).build(4)[0]
-        assert torch.equal(weights(start), weights(rig.clients["bank"].training.encoder))
+        final = weights(rig.clients["bank"].training.encoder)
+        assert torch.equal(rig.trainer.terms.start_gain * weights(start), final)
     assert not rig.replies("bank")
     assert [event["name"] for event in result["privacy"]["events"]] == ["head"]
 
@@ -67,7 +68,7 @@ def test_the_log_of_replies_rebuilds_an_encoder(tmp_path):
 
 
 @pytest.mark.parametrize("shape", ["unit", "dense"])
-@pytest.mark.parametrize(("codec", "error"), [("fp32", 0.003), ("fp16", 0.003), ("int8", 0.03)])
+@pytest.mark.parametrize(("codec", "error"), [("fp32", 1e-3), ("fp16", 1e-3), ("int8", 5e-3)])
 def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
     tmp_path, shape, codec, error
 ):
@@ -91,9 +92,10 @@ def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
                 )
             slopes.append((losses[0] - losses[1]) / 2e-3)
         slopes = torch.stack(slopes, 1).detach()
-        plain = (slopes * (0.5 / slopes.norm(dim=1, keepdim=True)).clamp(max=1)).mean(0)
+        clipped = slopes * (0.5 / slopes.norm(dim=1, keepdim=True)).clamp(max=1)
         reply = rig.until(5).replies("bank")[4]
-    assert (reply - plain).norm() < error * plain.norm()
+    size = clipped.norm(dim=1).mean()  # the rows largely cancel, and their rounding does not
+    assert (reply - clipped.mean(0)).norm() < error * size < 0.2 * reply.norm()
 
 
 def test_split_without_privacy_has_a_plain_models_gradients(tmp_path, monkeypatch):
