@@ -39,7 +39,7 @@ def build_config(
     """`settings` maps dotted keys to values. Relative paths start at the working directory."""
     merged = copy.deepcopy(dict(tree))
     for key, value in (settings or {}).items():
-        _assign(merged, _split(key), copy.deepcopy(value), key)
+        _assign(merged, key_parts(key), copy.deepcopy(value), key)
     return validate(Config, anchored(merged, Path()), origin)
 
 
@@ -118,17 +118,17 @@ def _places(table: Any, parts: list[str]) -> Iterator[tuple[dict[str, Any], str]
             yield table, key
 
 
-def _split(key: str) -> list[str]:
+def key_parts(key: str) -> list[str]:
     """A dotted key, whose parts may be quoted as in TOML."""
     try:
         tree: Any = tomllib.loads(f"{key} = 0")
     except tomllib.TOMLDecodeError:
         return key.split(".")
     parts = []
-    while isinstance(tree, dict):
+    while isinstance(tree, dict) and len(tree) == 1:
         ((part, tree),) = tree.items()
         parts.append(part)
-    return parts
+    return parts or [key]
 
 
 def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from dpzv.config import Config, build_config
-from dpzv.config.loading import anchored, read_toml
+from dpzv.config.loading import anchored, key_parts, read_toml
 from dpzv.errors import InputError
 from dpzv.experiments.sweep.spec import (
     Settings,
     Winners,
     combinations,
     dotted,
-    key_parts,
     nested,
     read_spec,
 )

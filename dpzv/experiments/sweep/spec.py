@@ -5,14 +5,13 @@ import itertools
 import json
 import math
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from dpzv.config.loading import read_toml, validate
+from dpzv.config.loading import key_parts, read_toml, validate
 from dpzv.config.schema import Section
 from dpzv.errors import InputError
 
@@ -110,15 +109,3 @@ def nested(settings: Settings) -> dict[str, Any]:
                 raise InputError(f"cannot set {key}: {section!r} is a value, not a section")
         table[name] = value
     return tree
-
-
-def key_parts(key: str) -> list[str]:
-    try:
-        tree: Any = tomllib.loads(f"{key} = 0")
-    except tomllib.TOMLDecodeError:
-        return key.split(".")
-    parts = []
-    while isinstance(tree, dict) and len(tree) == 1:
-        ((part, tree),) = tree.items()
-        parts.append(part)
-    return parts or [key]
