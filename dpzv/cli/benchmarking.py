@@ -4,7 +4,7 @@ import math
 import sys
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -18,12 +18,16 @@ class What(StrEnum):
     MEMORY = "memory"
     COMMUNICATION = "communication"
     SPEED = "speed"
+    CLIPPING = "clipping"
 
 
 def bench(
     what: What,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Gets bench.json and report.html.")],
-    config: Annotated[Path | None, typer.Option(help="Default: MNIST over 4 clients.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(help="Default: MNIST over 4 clients. clipping needs one for `finetune`."),
+    ] = None,
     settings: Settings = None,
     method: Annotated[
         list[str] | None,
@@ -36,13 +40,11 @@ def bench(
     target: Annotated[float, typer.Option(help="communication: the score to reach.")] = 0.85,
     bandwidth: Annotated[float, typer.Option(help="communication: Mbit/s a client.")] = 100.0,
     round_trip: Annotated[float, typer.Option(help="communication: milliseconds.")] = 50.0,
-    repeats: Annotated[int, typer.Option(min=1, help="speed: runs for each median.")] = 3,
+    repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 3,
 ) -> None:
-    """Measure memory, communication or speed."""
+    """Measure memory, communication, speed, or the cost of per-row clipping."""
     from dpzv.config import build_config, parse_settings
     from dpzv.experiments.bench.runs import DEFAULT_CONFIG, Bench
-    from dpzv.report.cells import format_cell
-    from dpzv.report.writing import write_report
 
     if not (0 < target <= 1 and 0 < bandwidth < math.inf and 0 <= round_trip < math.inf):
         raise InputError("--target must lie in (0, 1], --bandwidth above 0, --round-trip from 0")
@@ -50,8 +52,15 @@ def bench(
         raise InputError(f"--method must be one of {', '.join(METHODS)} (got {name!r})")
     show_logs()
     overrides = parse_settings(settings or ())
+    if what == What.CLIPPING:
+        if config is None:
+            raise InputError("bench clipping needs --config, with a config for `dpzv finetune`")
+        from dpzv.experiments.bench.clipping import measure_clipping
+
+        _show(measure_clipping(config, overrides, out, _announce, repeats), out)
+        return
     loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
-    runs = Bench(loaded, out, lambda line: print(line, file=sys.stderr, flush=True))
+    runs = Bench(loaded, out, _announce)
     if what == What.MEMORY:
         from dpzv.experiments.bench.memory import measure_memory
 
@@ -68,6 +77,17 @@ def bench(
         from dpzv.experiments.bench.speed import measure_speed
 
         document = measure_speed(runs, repeats)
+    _show(document, out)
+
+
+def _announce(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)
+
+
+def _show(document: dict[str, Any], out: Path) -> None:
+    from dpzv.report.cells import format_cell
+    from dpzv.report.writing import write_report
+
     say("", document["machine"], *document["notes"], "")
     for table in document["tables"]:
         units = [column["unit"] for column in table["columns"]]

@@ -39,6 +39,32 @@ def table(
     return {"title": title, "note": note, "columns": described, "rows": rows, "chart": chart}
 
 
+def claim_folder(out: Path) -> None:
+    if (out / BENCH_FILE).exists():
+        raise InputError(f"{out} already holds a benchmark. Choose another --out.")
+    with storage.writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+
+
+def write_bench(
+    out: Path, name: str, title: str, notes: Sequence[str], tables: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Write `bench.json`, and return its contents."""
+    import torch
+
+    gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    document = {
+        "benchmark": name,
+        "title": title,
+        "machine": f"{thread_share(1)} of {os.cpu_count()} cores, {platform.machine()}, {gpu}, "
+        f"torch {torch.__version__}",
+        "notes": notes,
+        "tables": tables,
+    }
+    storage.write_json(out / BENCH_FILE, document, 0o644)
+    return storage.read_json(out / BENCH_FILE)
+
+
 @dataclass
 class Bench:
     config: Config
@@ -46,10 +72,7 @@ class Bench:
     announce: Callable[[str], None]
 
     def __post_init__(self) -> None:
-        if (self.out / BENCH_FILE).exists():
-            raise InputError(f"{self.out} already holds a benchmark. Choose another --out.")
-        with storage.writing(self.out):
-            self.out.mkdir(parents=True, exist_ok=True)
+        claim_folder(self.out)
 
     def variant(self, settings: Mapping[str, Any]) -> Config:
         return build_config(tomllib.loads(to_toml(self.config)), settings)
@@ -66,24 +89,13 @@ class Bench:
             return simulate(self.variant(settings), folder)
 
     def write(self, name: str, title: str, tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        import torch
-
         data = self.config.data.dataset or "the config's tables"
-        gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
-        document = {
-            "benchmark": name,
-            "title": title,
-            "machine": f"{thread_share(1)} of {os.cpu_count()} cores, {platform.machine()}, {gpu}, "
-            f"torch {torch.__version__}",
-            "notes": [
-                f"On {data}, with {len(self.config.client_names)} clients, at "
-                f"ε = {self.config.privacy.epsilon:g}.",
-                "Each run of a benchmark spends its own ε on the same labels.",
-            ],
-            "tables": tables,
-        }
-        storage.write_json(self.out / BENCH_FILE, document, 0o644)
-        return storage.read_json(self.out / BENCH_FILE)
+        notes = [
+            f"On {data}, with {len(self.config.client_names)} clients, at "
+            f"ε = {self.config.privacy.epsilon:g}.",
+            "Each run of a benchmark spends its own ε on the same labels.",
+        ]
+        return write_bench(self.out, name, title, notes, tables)
 
 
 def clients_of(result: Mapping[str, Any]) -> list[dict[str, Any]]:
