@@ -29,5 +29,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.extras: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[flower,psi,dev]'
+	$(BIN)/pip install -e '.[flower,psi,text,dev]'
 	touch .venv/.base $@

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT_VERSION = 1
+_PIECE = 2**21  # entries of a tensor that are loaded at once
 
 
 @contextmanager
@@ -28,12 +29,19 @@ def writing(path: Path) -> Iterator[None]:
 
 def write_bytes(path: Path, content: bytes, mode: int = 0o600) -> None:
     """Replace a file atomically and durably. By default only its owner can read it."""
+    with _replacing(path, mode) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def _replacing(path: Path, mode: int) -> Iterator[Path]:
+    """Yields an empty file, which takes the place of `path` once it is written."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
-                file.write(content)
-                file.flush()
+            os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode))
+            yield partial
+            with partial.open("rb") as file:
                 os.fsync(file.fileno())
             rename(partial, path)
         finally:
@@ -88,23 +96,62 @@ def check_version(path: Path, document: Any) -> dict[str, Any]:
 
 def write_tensors(path: Path, tensors: Mapping[str, "Tensor"], fields: Mapping[str, Any]) -> None:
     """Store tensors as safetensors, with JSON `fields` in the same atomic file."""
-    from safetensors.torch import save
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
 
-    copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    # A client is measured by its memory, so only tensors that share theirs are copied.
+    plain, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        place = tensor.untyped_storage().data_ptr()
+        plain[name] = tensor.clone() if place in seen else tensor
+        seen.add(place)
     metadata = {"dpzv": json.dumps({"format_version": FORMAT_VERSION, **fields})}
-    write_bytes(path, save(copies, metadata))
+    with _replacing(path, 0o600) as partial:
+        try:
+            save_file(plain, partial, metadata)
+        except SafetensorError as error:
+            raise RunError(f"cannot write {path}: {error}") from error
+        partial.chmod(0o600)
 
 
 def read_tensors(path: Path) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+    with _opened(path) as (file, fields):
+        return {name: file.get_tensor(name).clone() for name in list(file.keys())}, fields
+
+
+def load_tensors_into(path: Path, targets: Mapping[str, "Tensor"]) -> dict[str, Any]:
+    """Overwrite `targets` with the stored tensors of their names, and return the fields."""
+    with _opened(path) as (file, fields):
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in list(file.keys())}
+    for name, target in targets.items():
+        if shapes.get(name) != tuple(target.shape):
+            raise InputError(
+                f"{path} does not fit this model: it has no {name} of shape {list(target.shape)}"
+            )
+    for name, target in targets.items():
+        rows = max(_PIECE // max(target[0].numel(), 1), 1) if target.ndim and len(target) else 0
+        # A mapped file counts as memory until it is closed, so each piece opens it anew.
+        for start in range(0, len(target), rows) if rows else (0,):
+            with _opened(path) as (file, _):
+                if rows:
+                    end = min(start + rows, len(target))
+                    target.detach()[start:end] = file.get_slice(name)[start:end]
+                else:
+                    target.detach().copy_(file.get_tensor(name))
+    return fields
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
     from safetensors import SafetensorError, safe_open
 
     try:
         with safe_open(path, framework="pt") as file:
             fields = json.loads((file.metadata() or {}).get("dpzv", "null"))
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+            yield file, check_version(path, fields)
     except (OSError, SafetensorError, ValueError) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from error
-    return tensors, check_version(path, fields)
 
 
 def lock(path: Path, seconds: float) -> BinaryIO | None:
