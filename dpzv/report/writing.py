@@ -1,17 +1,46 @@
 """Find what a directory holds, and write its page."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.errors import InputError
 from dpzv.report.bench_page import bench_page
+from dpzv.report.markup import Html
 from dpzv.report.run_page import run_page
 from dpzv.report.sweep_page import sweep_page
+from dpzv.report.wording import Tree
 from dpzv.runtime.folder import RESULT_FILE, holds_run
 
 REPORT_FILE = "report.html"
-_PAGES = {RESULT_FILE: run_page, "sweep.json": sweep_page, "bench.json": bench_page}
+
+
+def _audit_page(audit: Tree, folder: Path) -> Html:
+    if audit["kind"] == "finetune":
+        from dpzv.report.language_audit_page import language_audit_page
+
+        return language_audit_page(audit, folder)
+    from dpzv.report.audit_page import audit_page
+
+    return audit_page(audit, folder)
+
+
+def _result_page(result: Tree, folder: Path) -> Html:
+    if result.get("kind") == "finetune":
+        from dpzv.report.finetune_page import finetune_page
+
+        return finetune_page(result, folder)
+    return run_page(result, folder)
+
+
+# The first of these that a directory holds is shown.
+_PAGES: dict[str, Callable[[Tree, Path], Html]] = {
+    "audit.json": _audit_page,
+    RESULT_FILE: _result_page,
+    "sweep.json": sweep_page,
+    "bench.json": bench_page,
+}
 
 
 def write_report(folder: Path, out: Path | None = None) -> Path:
@@ -42,4 +71,6 @@ def _source(folder: Path) -> Path:
             return folder / name
     if holds_run(folder, SERVER):
         raise InputError(f"the run in {folder} has not finished. Go on with it by --resume.")
-    raise InputError(f"{folder} holds no run, sweep or benchmark: none of {', '.join(_PAGES)}")
+    raise InputError(
+        f"{folder} holds no run, sweep or benchmark, and no audit: none of {', '.join(_PAGES)}"
+    )

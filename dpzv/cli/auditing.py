@@ -1,0 +1,43 @@
+"""`dpzv audit`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dpzv.cli.options import ConfigPath, Settings
+from dpzv.cli.terminal import live_progress, say, show_logs
+from dpzv.errors import RunError
+from dpzv.text import printable
+
+
+def audit(
+    config: ConfigPath,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="For audit.json and report.html.")],
+    settings: Settings = None,
+) -> None:
+    """Measure the privacy that a config claims. Exits 1 if the claim is refuted.
+
+    The audit's own keys are set like any other: --set audit.confidence=0.99, or, for the lower
+    bound on ε alone, --set audit.parts=bound.
+    """
+    from dpzv.config.loading import parse_settings, read_toml
+    from dpzv.experiments.audit.verdict import EXCEEDED
+    from dpzv.finetune.config import is_finetune
+
+    show_logs()
+    overrides = parse_settings(settings or ())
+    if is_finetune(read_toml(config), overrides):
+        from dpzv.experiments.audit.language import audit_language as run_audit
+    else:
+        from dpzv.experiments.audit.vertical import audit_vertical as run_audit
+    with live_progress() as progress:
+        document = run_audit(config, overrides, out, _announce, progress)
+    say("", *document["summary"], f"The audit is in {out}, with report.html")
+    if document["verdict"] == EXCEEDED:
+        raise RunError(document["statement"][0])
+
+
+def _announce(line: str) -> None:
+    print(printable(line), file=sys.stderr, flush=True)
