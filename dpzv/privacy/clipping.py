@@ -1,12 +1,30 @@
 """Bounds on what one row can contribute. All of it is float64, and rows never mix."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 # One layer's per-row gradient is the outer product of [rows, m] and [rows, n].
 Factors = tuple[Tensor, Tensor]
+
+
+class RowGradients(Protocol):
+    """Some rows' gradients for each of a model's tensors, in whatever form is cheapest."""
+
+    def norms(self) -> Tensor:
+        """[rows] float64: no less than each row's norm over all tensors, or not finite."""
+
+    def add_to(self, totals: Iterable[Tensor], scales: Tensor) -> Iterator[Tensor]:
+        """Yield each float64 total plus Σ scales[row]·gradient[row], less the rows scaled by 0."""
+
+
+def add_clipped(
+    totals: Iterable[Tensor], gradients: RowGradients, clip: float | None
+) -> Iterator[Tensor]:
+    """Each tensor's total plus its share of the rows' gradients, clipped jointly."""
+    return gradients.add_to(totals, _scales(gradients.norms(), clip))
 
 
 def clip_rows(rows: Tensor, clip: float | None) -> Tensor:

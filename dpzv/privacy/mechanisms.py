@@ -1,14 +1,23 @@
 """The only code through which anything that depends on private rows is released."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from dpzv.privacy.clipping import Factors, clip_rows, clipped_outer_sum, clipped_sum
+from dpzv.privacy.clipping import (
+    Factors,
+    RowGradients,
+    add_clipped,
+    clip_rows,
+    clipped_outer_sum,
+    clipped_sum,
+)
 from dpzv.privacy.plan import Noise
 from dpzv.privacy.randomness import SecretRandom
+
+_BLOCK = 1 << 15  # draws at a time, few enough to stay in the processor's cache
 
 
 class GaussianMechanism:
@@ -27,6 +36,25 @@ class GaussianMechanism:
         sums = (clipped_outer_sum(layers, self._noise.clip) for layers in chunks)
         return self._blur(sum(sums, start=next(sums)))
 
+    def gradient_sum(
+        self, chunks: Iterable[Callable[[], RowGradients]], weights: Sequence[Tensor]
+    ) -> Iterator[Tensor]:
+        """The same for a model's gradients: one float64 tensor for each of `weights`, in turn.
+
+        Each chunk computes the gradients of distinct rows. With none, the release is all noise.
+        """
+        totals: Iterable[Tensor] = (w.new_zeros(w.shape, dtype=torch.float64) for w in weights)
+        for index, chunk in enumerate(chunks):
+            # Sums are lazy, so a lone chunk never has all its totals in memory at once. Any
+            # other is finished, and freed, before the next one is computed.
+            totals = add_clipped(list(totals) if index else totals, chunk(), self._noise.clip)
+        for total in totals:
+            if self._noise.std:
+                for block in total.view(-1).split(_BLOCK):
+                    noise = self._random.bulk_normal(len(block)).to(block.device)
+                    self._snap(block.add_(noise, alpha=self._noise.std))
+            yield total
+
     def each_row(self, rows: Tensor) -> Tensor:
         """[rows, n] to [rows, n], each row clipped and noised."""
         return self._blur(clip_rows(rows, self._noise.clip))
@@ -36,10 +64,13 @@ class GaussianMechanism:
         if not std:
             return exact
         noise = self._random.normal(exact.numel()).to(exact.device).view_as(exact)
+        return self._snap(exact.add(noise, alpha=std))
+
+    def _snap(self, noisy: Tensor) -> Tensor:
         # The low bits of a float sum can tell what the noise was added to; a public grid
         # removes them. Adding 0.0 turns -0.0 into 0.0, whose sign would be one more such bit.
-        grid = 2.0 ** round(math.log2(std / 1024))
-        return exact.add(noise, alpha=std).div_(grid).round_().mul_(grid).add_(0.0)
+        grid = 2.0 ** round(math.log2(self._noise.std / 1024))
+        return noisy.div_(grid).round_().mul_(grid).add_(0.0)
 
 
 def keep_probability(epsilon: float, classes: int) -> float:

@@ -40,6 +40,19 @@ class SecretRandom:
         )
         return draws
 
+    def bulk_normal(self, count: int) -> Tensor:
+        """As `normal`, for noise the size of a model: faster, and with finer tails.
+
+        Box and Muller's transform, on 63 bits for the radius and 64 for the angle. The sine and
+        cosine come from the tangent of half the angle, which numpy vectorises.
+        """
+        words = np.frombuffer(self._stream.update(bytes(16 * ((count + 1) // 2))), "<i8")
+        for_radius, for_angle = words.reshape(2, -1)
+        radius = np.sqrt(-2 * np.log(((for_radius & (2**63 - 1)) + 0.5) * 2.0**-63))
+        tangent = np.tan(for_angle * (math.pi * 2.0**-64))
+        scaled = 2 * radius / (1 + tangent * tangent)
+        return torch.from_numpy(np.concatenate([scaled - radius, scaled * tangent])[:count])
+
     def poisson_sample(self, rows: int, rate: float) -> NDArray[np.int64]:
         """Each row independently, with a probability rounded down from `rate`."""
         words = np.frombuffer(self._stream.update(bytes(4 * rows)), "<u4")

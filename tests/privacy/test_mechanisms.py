@@ -1,4 +1,7 @@
+import cmath
 import math
+import struct
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -71,6 +74,31 @@ def test_releases_lie_on_a_public_grid_without_negative_zero():
     assert not torch.equal(values * 2**7, (values * 2**7).round())
     assert (values == 0).any()
     assert not values[values == 0].signbit().any()
+
+
+def test_bulk_normals_are_independent_and_normal_far_into_the_tails():
+    random = SecretRandom(0)
+    blocks = np.array([random.bulk_normal(2**15).numpy() for _ in range(128)])
+    draws = blocks.ravel()
+    assert stats.kstest(draws[::5], "norm").pvalue > 0.01
+    assert draws.var() == pytest.approx(1, abs=0.003)
+    for edge in 1, 2, 3, 4:
+        for side in draws, -draws:
+            beyond = int((side > edge).sum())
+            assert stats.binomtest(beyond, len(side), stats.norm.sf(edge)).pvalue > 0.001
+    first, second = (half.ravel() for half in np.split(blocks, 2, axis=1))  # one radius a pair
+    for power in 1, 2:
+        assert abs(np.corrcoef(first**power, second**power)[0, 1]) < 0.003
+    assert [len(random.bulk_normal(count)) for count in (0, 1, 7)] == [0, 1, 7]
+
+
+@pytest.mark.parametrize("radius", [0, 1, 2**40, 2**62, 2**63 - 1])
+@pytest.mark.parametrize("angle", [-(2**63), -(2**62), 0, 12345 * 2**48, 2**63 - 1])
+def test_bulk_normals_follow_box_and_muller_at_the_extremes(radius, angle):
+    random = SecretRandom(0)
+    random._stream = SimpleNamespace(update=lambda _: struct.pack("<qq", radius, angle))
+    expected = cmath.rect(math.sqrt(-2 * math.log((radius + 0.5) / 2**63)), math.pi * angle / 2**63)
+    assert complex(*random.bulk_normal(2).tolist()) == pytest.approx(expected, abs=1e-13)
 
 
 def test_noise_is_keyed_by_the_operating_system_alone():
