@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from dpzv.errors import InputError
 from dpzv.finetune.gradients.graph import leaves, tap
+from dpzv.finetune.gradients.rowwise import call_by_row
 from dpzv.finetune.gradients.rules import OPERATIONS, Operation, Rule, active_positions
 from dpzv.finetune.gradients.terms import Dense, Term
 
@@ -83,7 +84,7 @@ class Tape(TorchFunctionMode):
         if func not in OPERATIONS or not torch.is_grad_enabled():
             return func(*args, **kwargs)
         if func is functional.embedding:
-            args = self._for_each_row(args[0]), *args[1:]
+            args = self._for_each_row(args[0], args[1]), *args[1:]
         operation = OPERATIONS[func](*args, **kwargs)
         if operation is None or self._name(operation.input):
             return func(*args, **kwargs)
@@ -93,13 +94,13 @@ class Tape(TorchFunctionMode):
         output = func(*args, **kwargs)
         return self._record(operation, rules, output) if rules else output
 
-    def _for_each_row(self, tokens: Tensor) -> Tensor:
+    def _for_each_row(self, tokens: Tensor, weight: Tensor) -> Tensor:
         """Positions of [1, T] as [rows, T], or their gradient would arrive summed over rows.
 
         The first lookup is taken to be the text's, and so to tell the number of rows.
         """
-        self._rows = self._rows or len(tokens)
-        if tokens.dim() > 1 and len(tokens) == 1:
+        self._rows = self._rows or math.prod(tokens.shape[:1])
+        if self._name(weight) and tokens.dim() > 1 and len(tokens) == 1:
             return tokens.expand(self._rows, *tokens.shape[1:])
         return tokens
 
@@ -132,24 +133,9 @@ class Tape(TorchFunctionMode):
             if name := self._name(weight):
                 self._leading.append((name, rows, False))
                 stacked = weight.detach().expand(rows, *weight.shape)
-                copies[key] = tap(stacked, self._anchor, partial(self._hear_copies, name)).unbind()
-
-        def cut(value: Any, row: int) -> Any:
-            by_row = isinstance(value, Tensor) and value.shape[:1] == (rows,)
-            return value[row : row + 1] if by_row else value
-
-        # The hook runs again inside, and does nothing there: the copies are not weights.
-        return torch.cat(
-            [
-                torch.func.functional_call(
-                    layer,
-                    {key: each[row] for key, each in copies.items()},
-                    tuple(cut(value, row) for value in args),
-                    {key: cut(value, row) for key, value in kwargs.items()},
-                )
-                for row in range(rows)
-            ]
-        )
+                copies[key] = tap(stacked, self._anchor, partial(self._hear_copies, name))
+        # This hook runs again inside, and does nothing there: the copies are not leaves.
+        return call_by_row(layer, copies, args, kwargs)
 
     def _hear_copies(self, name: str, gradients: Tensor) -> None:
         if self._keep is None:

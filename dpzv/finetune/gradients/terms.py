@@ -65,7 +65,7 @@ class Dense:
         return total
 
     def _blocks(self) -> tuple[Tensor, ...]:
-        return self.values.reshape(len(self.values), -1).split(BLOCK, dim=1)
+        return torch.split(self.values.reshape(len(self.values), -1), BLOCK, dim=1)
 
 
 Term = Outer | Lookup | Dense
