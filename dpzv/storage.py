@@ -41,8 +41,7 @@ def _replacing(path: Path, mode: int) -> Iterator[Path]:
         try:
             os.close(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode))
             yield partial
-            with partial.open("rb") as file:
-                os.fsync(file.fileno())
+            sync(partial)
             rename(partial, path)
         finally:
             with suppress(OSError):
@@ -53,11 +52,17 @@ def rename(source: Path, target: Path) -> None:
     """Durably, within one folder."""
     with writing(target):
         source.replace(target)
-        folder = os.open(target.parent, os.O_RDONLY)
+        sync(target.parent)
+
+
+def sync(path: Path) -> None:
+    """Return once a file, or a folder's list of names, is on the disk."""
+    with writing(path):
+        descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)
 
 
 def append(file: IO[bytes], content: bytes) -> None:

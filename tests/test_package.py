@@ -14,6 +14,7 @@ from federations import REPOSITORY
 LAYERS = [
     {"cli", "api", "flower", "__main__", "__init__"},
     {"experiments", "report"},
+    {"finetune"},
     {"runtime"},
     {"transport"},
     {"parties", "config", "methods"},

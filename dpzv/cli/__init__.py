@@ -4,7 +4,16 @@ import sys
 
 import typer
 
-from dpzv.cli import benchmarking, deploying, planning, simulating, sweeping, tables
+from dpzv.cli import (
+    auditing,
+    benchmarking,
+    deploying,
+    finetuning,
+    planning,
+    simulating,
+    sweeping,
+    tables,
+)
 from dpzv.errors import DpzvError, RunError
 from dpzv.runtime.process import Interrupted, interruptible
 from dpzv.text import printable
@@ -25,6 +34,8 @@ for command in (
     deploying.certs,
     deploying.server,
     deploying.client,
+    finetuning.finetune,
+    auditing.audit,
     sweeping.sweep,
     benchmarking.bench,
     sweeping.report,

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import time
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path
@@ -23,6 +24,9 @@ Settings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a config key. Repeatable."),
 ]
+Out = Annotated[
+    Path | None, typer.Option(help="The run directory. Default: a new one under runs/.")
+]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")]
 Head = Annotated[
     HeadChoice, typer.Option(help="The head that scores. The refit one is not private.")
@@ -33,6 +37,16 @@ def read_config(path: Path, settings: list[str] | None) -> "Config":
     from dpzv.config import load_config, parse_settings
 
     return load_config(path, parse_settings(settings or ()))
+
+
+def run_directory(out: Path | None, resume: bool, name: str) -> Path:
+    if out is not None:
+        return out
+    if resume:
+        raise InputError("--resume needs --out, the run directory to go on with")
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    names = (stem + f"-{attempt}" * (attempt > 1) for attempt in range(1, 1000))
+    return next(path for fresh in names if not (path := Path("runs", fresh)).exists())
 
 
 def named_files(option: str, pairs: Iterable[str]) -> dict[str, Path]:

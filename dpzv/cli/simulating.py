@@ -1,15 +1,13 @@
 """`dpzv simulate`."""
 
-import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from dpzv.cli.options import Resume, Settings, read_config
+from dpzv.cli.options import Out, Resume, Settings, read_config, run_directory
 from dpzv.cli.summaries import show_result
 from dpzv.cli.terminal import live_progress, say, show_logs
-from dpzv.errors import InputError
 
 _DEMO = Path(__file__).with_name("demo.toml")
 
@@ -19,9 +17,7 @@ def simulate(
         Path | None, typer.Argument(help="A TOML config. Without one: the built-in demo.")
     ] = None,
     settings: Settings = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run directory. Default: a new one under runs/.")
-    ] = None,
+    out: Out = None,
     resume: Resume = False,
 ) -> None:
     """Train on one machine, with a process for each party."""
@@ -29,9 +25,7 @@ def simulate(
     from dpzv.runtime.folder import CONFIG_FILE
 
     show_logs()
-    if resume and out is None:
-        raise InputError("--resume needs --out, the run directory to go on with")
-    out = out or _fresh_directory(config.stem if config else "demo")
+    out = run_directory(out, resume, config.stem if config else "demo")
     stored = resume and config is None and (out / CONFIG_FILE).exists()
     loaded = read_config(out / CONFIG_FILE if stored else config or _DEMO, settings)
     with live_progress() as report:
@@ -41,9 +35,3 @@ def simulate(
             control = simulation.simulate(frozen, folder, folder.exists(), report)
     show_result(result, control)
     say(f"The run is in {out}")
-
-
-def _fresh_directory(name: str) -> Path:
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    names = (stem + f"-{attempt}" * (attempt > 1) for attempt in range(1, 1000))
-    return next(path for name in names if not (path := Path("runs", name)).exists())

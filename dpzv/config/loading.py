@@ -20,12 +20,18 @@ _Schema = TypeVar("_Schema", bound=BaseModel)
 # "*" stands for any client's name.
 _PATHS = (
     "data.root",
+    "data.train",
+    "data.validation",
+    "data.test",
+    "model.cache_dir",
     "privacy.ledger",
     "server.data",
     "server.test_data",
     "clients.*.data",
     "clients.*.test_data",
 )
+# Either a name on the Hugging Face Hub, or a folder.
+_NAMES = ("model.name", "model.pretrained", "clients.*.pretrained", "data.hub")
 _FACTORIES = ("model.encoder", "model.head", "clients.*.encoder")
 
 
@@ -36,11 +42,15 @@ def load_config(path: Path, settings: Mapping[str, Any] | None = None) -> Config
 def build_config(
     tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None, origin: str = "the config"
 ) -> Config:
+    return validate(Config, overridden(tree, settings), origin)
+
+
+def overridden(tree: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
     """`settings` maps dotted keys to values. Relative paths start at the working directory."""
     merged = copy.deepcopy(dict(tree))
     for key, value in (settings or {}).items():
         _assign(merged, key_parts(key), copy.deepcopy(value), key)
-    return validate(Config, anchored(merged, Path()), origin)
+    return anchored(merged, Path())
 
 
 def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
@@ -57,7 +67,7 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
-def to_toml(config: Config) -> str:
+def to_toml(config: BaseModel) -> str:
     """Every key that has a value, defaults included."""
     return tomli_w.dumps(config.model_dump(exclude_none=True))
 
@@ -95,10 +105,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def anchored(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the tree's paths absolute in place, and those of factories that lie in `folder`."""
+    """Make the tree's paths absolute in place, and those of what lies in `folder`."""
     for pattern in _PATHS:
         for table, key in _places(tree, pattern.split(".")):
             table[key] = os.path.abspath(folder / os.path.expanduser(table[key]))
+    for pattern in _NAMES:
+        for table, key in _places(tree, pattern.split(".")):
+            path = folder / os.path.expanduser(table[key])
+            if table[key] and (path.is_dir() or str(table[key]).startswith((".", "~"))):
+                table[key] = os.path.abspath(path)
     for pattern in _FACTORIES:
         for table, key in _places(tree, pattern.split(".")):
             module, _, factory = str(table[key]).rpartition(":")
@@ -148,6 +163,8 @@ def _explain(schema: type[BaseModel], problem: Any) -> str:
     key = ".".join(place)
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key!r}. Did you mean {_nearest(schema, place)!r}?"
+    if problem["type"] == "missing":
+        return f"{key} is not set"
     if problem["type"] == "model_type":
         return f"{key} must be a section of keys (got {problem['input']!r})"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")

@@ -71,6 +71,11 @@ def load_model(
             dtype=torch.float32,
             **options,
         )
+    for parent in list(model.modules()):
+        for child_name, child in list(parent.named_children()):
+            # The same function in one pass over memory, where transformers' own takes seven.
+            if type(child).__name__ == "NewGELUActivation":
+                setattr(parent, child_name, nn.GELU(approximate="tanh"))
     if precision == "bf16":
         for weight in model.parameters():
             if weight.ndim > 1 and weight.is_contiguous():

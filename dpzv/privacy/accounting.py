@@ -6,26 +6,36 @@ from collections.abc import Iterable, Mapping, Sequence
 import dp_accounting
 from dp_accounting.pld import PLDAccountant
 
-from dpzv.privacy.plan import Event, Plan
+from dpzv.privacy.plan import Event, Neighbours, Plan
 
 # Past this ε the accountant's exponentials overflow.
 _LARGEST_PLD_EPSILON = 500.0
+# With the sensitivity in clip norms. The accountant applies it, so z is the noise's std over C.
+_RELATIONS = {
+    "replace-one": (dp_accounting.NeighboringRelation.REPLACE_ONE, 2),
+    "add-or-remove": (dp_accounting.NeighboringRelation.ADD_OR_REMOVE_ONE, 1),
+}
 
 
-def epsilon(events: Sequence[Event], delta: float, coarseness: float = 1.0) -> float:
-    """An upper bound on ε at `delta`, for replacing one row.
+def epsilon(
+    events: Sequence[Event],
+    delta: float,
+    coarseness: float = 1.0,
+    neighbours: Neighbours = "replace-one",
+) -> float:
+    """An upper bound on ε at `delta`, for replacing one row, or for adding or removing one.
 
     `coarseness` widens the accountant's grid: faster, and a slightly higher bound.
     """
     if not events:
         return 0.0
-    rough = gaussian_epsilon(_mu((e.rate, e) for e in events), delta)
-    worst = max(gaussian_epsilon(2 / event.noise_multiplier, delta) for event in events)
+    relation, reach = _RELATIONS[neighbours]
+    rough = gaussian_epsilon(reach * _mu((e.rate, e) for e in events), delta)
+    worst = max(gaussian_epsilon(reach / event.noise_multiplier, delta) for event in events)
     if max(rough, worst) > _LARGEST_PLD_EPSILON:
-        return gaussian_epsilon(_mu((1.0, e) for e in events), delta)
+        return gaussian_epsilon(reach * _mu((1.0, e) for e in events), delta)
     accountant = PLDAccountant(
-        # This relation doubles the sensitivity, so z is the noise's std over the clip norm.
-        dp_accounting.NeighboringRelation.REPLACE_ONE,
+        relation,
         value_discretization_interval=5e-4 * coarseness * max(rough, worst / 10, 0.01),
     )
     for event in events:
@@ -55,5 +65,5 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 
 def _mu(rated: Iterable[tuple[float, Event]]) -> float:
-    """Exact where every rate is 1. Otherwise an estimate, good only for sizing the grid."""
-    return math.sqrt(sum(e.count * (2 * rate / e.noise_multiplier) ** 2 for rate, e in rated))
+    """For a sensitivity of one clip norm. Below a rate of 1 it is good only for sizing the grid."""
+    return math.sqrt(sum(e.count * (rate / e.noise_multiplier) ** 2 for rate, e in rated))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from scipy.optimize import brentq
 
 from dpzv.privacy import accounting
-from dpzv.privacy.plan import Event, Noise, Plan
+from dpzv.privacy.plan import Event, Neighbours, Noise, Plan
 from dpzv.privacy.schedule import Schedule
 
 
@@ -36,7 +36,7 @@ def calibrate(draft: Plan, epsilon: float, head_share: float, paper: bool = Fals
     head = 0.0
     if head_share:
         guess = 2 * draft.head_rate * math.sqrt(draft.head_steps / head_share) / mu
-        head = _least_noise(lambda z: planned(honest, z).events(), guess, epsilon, draft.delta)
+        head = least_noise(lambda z: planned(honest, z).events(), guess, epsilon, draft.delta)
     plan = planned(
         paper_multiplier(schedule, clients, reply_mu) if paper and uses else honest, head
     )
@@ -61,11 +61,17 @@ def paper_multiplier(schedule: Schedule, clients: int, mu: float) -> float:
     return 2 * math.sqrt(clients * schedule.steps) / (schedule.batches * mu)
 
 
-def _least_noise(
-    events: Callable[[float], list[Event]], guess: float, epsilon: float, delta: float
+def least_noise(
+    events: Callable[[float], list[Event]],
+    guess: float,
+    epsilon: float,
+    delta: float,
+    neighbours: Neighbours = "replace-one",
 ) -> float:
+    """The smallest multiplier z for which `events(z)` is (ε, δ)-DP."""
+
     def excess(log_z: float, coarseness: float = 3.0) -> float:
-        return accounting.epsilon(events(math.exp(log_z)), delta, coarseness) - epsilon
+        return accounting.epsilon(events(math.exp(log_z)), delta, coarseness, neighbours) - epsilon
 
     low = high = math.log(guess)
     while excess(high) > 0:

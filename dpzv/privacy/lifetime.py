@@ -10,6 +10,7 @@ from typing import Any
 from dpzv import storage
 from dpzv.errors import InputError, RunError
 from dpzv.privacy.ledger import chain, read_chain
+from dpzv.privacy.plan import Neighbours
 
 _LOCK_SECONDS = 30.0
 _ROUNDING = 1 + 1e-12  # 3 × 1e-5 exceeds 3e-5 in floating point
@@ -20,6 +21,7 @@ class LifetimeBudget:
     path: Path
     epsilon: float
     delta: float
+    neighbours: Neighbours = "replace-one"
 
     def check(self, epsilon: float | None, delta: float) -> None:
         """Refuse a run that would not fit, without reserving anything."""
@@ -60,7 +62,9 @@ class LifetimeBudget:
         limits = {"lifetime_epsilon": self.epsilon, "lifetime_delta": self.delta}
         used = self._lock_path.exists() and self._lock_path.stat().st_size
         if not used and not self.path.exists():
-            return [{"format_version": storage.FORMAT_VERSION, **limits}]
+            return [
+                {"format_version": storage.FORMAT_VERSION, "neighbours": self.neighbours, **limits}
+            ]
         records, torn = read_chain(self.path)
         if torn:  # the file is replaced whole, so this is no interrupted write
             raise InputError(f"privacy.ledger: {self.path} is damaged at its end. Restore it.")
@@ -71,6 +75,11 @@ class LifetimeBudget:
                     f"privacy.{key} is {limit:g}, but the ledger {self.path} was opened with "
                     f"{header.get(key)}. A lifetime budget cannot be changed."
                 )
+        if (theirs := header.get("neighbours", "replace-one")) != self.neighbours:
+            raise InputError(
+                f"the ledger {self.path} adds up ε for {theirs} neighbours, and this run's is for "
+                f"{self.neighbours}. The two cannot be added: give this run another privacy.ledger."
+            )
         return records
 
     def _require_room(

@@ -1,7 +1,7 @@
 """The frozen plan: the only source of the schedule, clip norms, noise and privacy events."""
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
@@ -12,6 +12,7 @@ from dpzv.record import Record
 HEAD = "@head"
 LABELS = "@labels"
 
+Neighbours = Literal["replace-one", "add-or-remove"]
 _Finite = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 

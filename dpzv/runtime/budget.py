@@ -1,16 +1,32 @@
 """The lifetime budget that a config names."""
 
 from pathlib import Path
+from typing import Protocol
 
 from dpzv.config import Config
 from dpzv.privacy.lifetime import LifetimeBudget
+from dpzv.privacy.plan import Neighbours
 
 
-def lifetime_budget(config: Config) -> LifetimeBudget | None:
+class _Lifetime(Protocol):
+    ledger: str | None
+    lifetime_epsilon: float | None
+    lifetime_delta: float | None
+
+
+class _Budgeted(Protocol):
+    @property
+    def privacy(self) -> _Lifetime: ...
+
+
+def lifetime_budget(
+    config: _Budgeted, neighbours: Neighbours = "replace-one"
+) -> LifetimeBudget | None:
     privacy = config.privacy
     if privacy.ledger is None or privacy.lifetime_epsilon is None or not privacy.lifetime_delta:
         return None
-    return LifetimeBudget(Path(privacy.ledger), privacy.lifetime_epsilon, privacy.lifetime_delta)
+    limits = privacy.lifetime_epsilon, privacy.lifetime_delta
+    return LifetimeBudget(Path(privacy.ledger), *limits, neighbours)
 
 
 def require_room(config: Config) -> None:

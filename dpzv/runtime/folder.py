@@ -72,7 +72,14 @@ class Folder:
         self._lock.close()
 
     def stored(self, config: Config) -> tuple[dict[str, Any], list[str]] | None:
-        """The run's record and row keys, if a run has begun here with the same settings."""
+        """A vertical run's record and row keys."""
+        record = self.record(lasting_settings(config, self.party))
+        if record is None:
+            return None
+        return record, storage.read_json(self.path / ROWS_FILE)["keys"]
+
+    def record(self, settings: Mapping[str, str]) -> dict[str, Any] | None:
+        """The run's record, if a run has begun here. It must have had the same settings."""
         if not holds_run(self.out, self.party):
             return None
         if not (self.path / RUN_FILE).exists():
@@ -81,21 +88,26 @@ class Folder:
                 "ledger cannot be checked, so it is not taken for unspent. Restore the folder."
             )
         record = storage.read_json(self.path / RUN_FILE)
-        if difference := first_difference(lasting_settings(config, self.party), record["settings"]):
+        if difference := first_difference(settings, record["settings"]):
             key, now, then = difference
             raise InputError(
                 f"cannot resume {self.path} under another plan: {key} was {then}, and is now {now}"
             )
-        return record, storage.read_json(self.path / ROWS_FILE)["keys"]
+        return record
 
     @contextmanager
     def beginning(
         self, config: Config, record: Mapping[str, Any], keys: list[str]
     ) -> Iterator[None]:
+        """`starting`, for a vertical run."""
+        with self.starting(lasting_settings(config, self.party), record):
+            storage.write_json(self.path / ROWS_FILE, {"keys": keys})
+            yield
+
+    @contextmanager
+    def starting(self, settings: Mapping[str, str], record: Mapping[str, Any]) -> Iterator[None]:
         """Create the run's other files inside this. The run exists only once all of them do."""
-        settings = lasting_settings(config, self.party)
         storage.write_json(self.path / _STARTING_FILE, {"settings": settings, **record})
-        storage.write_json(self.path / ROWS_FILE, {"keys": keys})
         with suppress(FileNotFoundError):
             (self.path / CHECKPOINT_FILE).unlink()
         yield

@@ -1,0 +1,1 @@
+"""One party fine-tunes a language model. Vertical training never imports this."""

@@ -1,0 +1,34 @@
+"""The known text data sets. All three are GLUE's (Wang et al., arXiv 1804.07461)."""
+
+from typing import NamedTuple
+
+HUB = "nyu-mll/glue"
+
+
+class Known(NamedTuple):
+    text: tuple[str, ...]
+    label: str
+    template: str
+    label_words: dict[str, str]  # by class, in the order of the hub's numbers
+    validation_fraction: float
+
+
+KNOWN = {
+    "sst2": Known(
+        ("sentence",), "label", "{sentence} It was {mask}.", {"0": "terrible", "1": "great"}, 0.015
+    ),
+    "qnli": Known(
+        ("question", "sentence"),
+        "label",
+        "{sentence} {question} Does the text answer the question? {mask}.",
+        {"entailment": "Yes", "not_entailment": "No"},
+        0.05,
+    ),
+    "qqp": Known(
+        ("question1", "question2"),
+        "is_duplicate",
+        "{question1} {question2} Do both ask the same? {mask}.",
+        {"0": "No", "1": "Yes"},
+        0.05,
+    ),
+}

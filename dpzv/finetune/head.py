@@ -1,0 +1,132 @@
+"""Tuning the classes' rows of the last layer alone, on states that are computed once."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from dpzv.errors import InputError
+from dpzv.finetune.config import FinetuneConfig
+from dpzv.finetune.examples import digest
+from dpzv.finetune.loading import untie
+from dpzv.finetune.network import Network
+from dpzv.finetune.subjects import Parts, cache_folder, in_row_order, micro_batch_size
+from dpzv.models.prefix import remembered
+
+# The size of the states' common part, beside a spread of 1. It plays the part of a bias.
+_COMMON = 0.3
+
+
+class Offset(nn.Module):
+    """What is added to the pretrained logits. Its input rows are [features, logits, label]."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.linear = nn.utils.skip_init(nn.Linear, width, classes, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        self._sizes = [width, classes, 1]
+
+    def logits(self, rows: Tensor) -> Tensor:
+        features, pretrained, _ = rows.split(self._sizes, dim=1)
+        shifts: Tensor = self.linear(features)
+        return pretrained + shifts
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """The losses [rows, 1]."""
+        return -self.logits(rows).log_softmax(1).gather(1, rows[:, -1:].long())
+
+
+class CachedHead:
+    """A model's states share one large common part, which would use up the clip norm.
+
+    So they are shrunk along it. The direction and the scale come from public rows and cost no ε,
+    and since the map is linear, it folds into the last layer.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        parts: Parts,
+        config: FinetuneConfig,
+        identity: str,
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._network, self._parts, self._config = network, parts, config
+        classes, done = len(network.label_rows), 0
+
+        def count(rows: int) -> None:
+            nonlocal done
+            done += rows
+            report(done, sum(map(len, parts.values())))
+
+        passed = {
+            part: remembered(
+                cache_folder(config),
+                ("states", identity, digest(examples, labels=False)),
+                partial(self._pass, part, count),
+            )
+            for part, examples in parts.items()
+            if examples
+        }
+        logits, states = passed["probes"][:, :classes], passed["probes"][:, classes:]
+        self._require_linear(logits, states)
+        centre = states.mean(0)
+        self._spread = (states - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
+        self._common = nn.functional.normalize(centre, dim=0)
+        self._removed = (1 - _COMMON * self._spread / centre.norm()).clamp(min=0)
+        self._rows = {}
+        for part, values in passed.items():
+            labels = torch.tensor([[example.label] for example in parts[part]])
+            pieces = self._shrunk(values[:, classes:]), values[:, :classes], labels
+            self._rows[part] = torch.cat(pieces, dim=1).to(network.device)
+        self.module = Offset(states.shape[1], classes).to(network.device)
+
+    def inputs(self, part: str, rows: Sequence[int]) -> Tensor:
+        return self._rows[part][torch.tensor(rows, dtype=torch.long, device=self._network.device)]
+
+    def passes(self, part: str, rows: Sequence[int]) -> Iterator[Callable[[], Tensor]]:
+        if rows:
+            yield lambda: self.module(self.inputs(part, rows))[:, 0]
+
+    @torch.no_grad()
+    def outputs(self, part: str) -> Tensor:
+        return self.module.logits(self._rows[part]).cpu()
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        network, offset = self._network, self.module.linear.weight.cpu()
+        if network.task == "prompt":
+            untie(network.model)
+        network.last.weight.data = network.last.weight.data.float()
+        # What all classes share is noise, and would move the label words against the other words.
+        change = self._shrunk(offset - offset.mean(0)).to(network.device)
+        network.last.weight.index_add_(0, network.label_rows, change)
+
+    def _shrunk(self, vectors: Tensor) -> Tensor:
+        """The map is symmetric, so it serves both states and weights [n, width]."""
+        along = (vectors @ self._common)[:, None] * self._common
+        return (vectors - self._removed * along) / self._spread
+
+    @torch.no_grad()
+    def _pass(self, part: str, count: Callable[[int], None]) -> Tensor:
+        """[rows, classes + width]: the pretrained logits, and the states."""
+        network, examples, size = self._network, self._parts[part], micro_batch_size(self._config)
+        groups = list(network.encoder.groups(examples, range(len(examples)), size, True))
+        values = []
+        for group in groups:
+            batch = network.batch([examples[row] for row in group])
+            values.append(torch.cat(network.classify(batch), dim=1))
+            count(len(group))
+        return in_row_order(torch.cat(values), groups)
+
+    def _require_linear(self, logits: Tensor, states: Tensor) -> None:
+        last, rows = self._network.last, self._network.label_rows
+        linear = states @ last.weight[rows].float().cpu().T
+        if last.bias is not None:
+            linear += last.bias[rows].cpu()
+        if not torch.allclose(logits, linear, rtol=1e-3, atol=1e-2):
+            raise InputError(
+                f"{type(self._network.model).__name__} rescales its logits after the last layer, "
+                'so model.tune cannot be "head"'
+            )

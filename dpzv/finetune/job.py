@@ -1,0 +1,85 @@
+"""All that a run needs before it spends anything: the model, the rows and the learner."""
+
+import logging
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from dpzv.config import SERVER
+from dpzv.finetune.config import FinetuneConfig
+from dpzv.finetune.corpus import Corpus
+from dpzv.finetune.examples import digest
+from dpzv.finetune.first_order import FirstOrder
+from dpzv.finetune.head import CachedHead
+from dpzv.finetune.network import Network
+from dpzv.finetune.probes import probe_rows
+from dpzv.finetune.recipe import Recipe
+from dpzv.finetune.subjects import Subject, WholeModel, cache_folder
+from dpzv.finetune.training import Learner
+from dpzv.finetune.zeroth_order import ZerothOrder
+from dpzv.models.devices import select_device
+from dpzv.models.prefix import fingerprint, remembered
+from dpzv.parties import metrics
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.privacy.randomness import SecretRandom
+
+log = logging.getLogger("dpzv.finetune")
+
+Figures = dict[str, float | None]
+
+
+class Job:
+    """`report` hears (rows done, all rows) while a frozen model's states are computed."""
+
+    def __init__(
+        self,
+        config: FinetuneConfig,
+        corpus: Corpus,
+        report: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
+        self.config, self.corpus = config, corpus
+        self.network = Network(config, corpus.classes, select_device(config.device, SERVER))
+        probes = probe_rows(len(corpus.columns), len(corpus.classes))
+        encoder = self.network.encoder
+        self.parts = {
+            part: encoder.encode(rows) for part, rows in (corpus.parts | {"probes": probes}).items()
+        }
+        self.network.require_separate_rows(self.parts["probes"])
+        for part in corpus.parts:
+            if cut := sum(example.cut for example in self.parts[part]):
+                log.warning(
+                    "%s %s rows are cut to model.max_tokens = %s", cut, part, encoder.max_tokens
+                )
+        self.identity = f"{fingerprint(self.network.model)} {encoder.label_tokens}"
+        self.subject: Subject
+        if config.caches_states:
+            self.subject = CachedHead(self.network, self.parts, config, self.identity, report)
+        else:
+            self.subject = WholeModel(self.network, self.parts, config)
+
+    def learner(self, recipe: Recipe, random: SecretRandom) -> Learner:
+        mechanism, probes = GaussianMechanism(recipe.plan.noise, random), len(self.parts["probes"])
+        if not self.config.first_order:
+            return ZerothOrder(self.subject, recipe, self.config.train.smoothing, mechanism, probes)
+        learner = FirstOrder(self.subject, recipe, self.config.privacy.clipping, mechanism)
+        learner.rehearse(probes)
+        return learner
+
+    def score(self, part: str, untrained: bool = False) -> Figures:
+        """The `untrained` model's outputs may be kept in `model.cache_dir`."""
+        examples = self.parts[part]
+        if not examples:
+            return {}
+        folder = cache_folder(self.config) if untrained else None
+        key = "outputs", self.identity, digest(examples, labels=False)
+        outputs = remembered(folder, key, partial(self.subject.outputs, part)).double()
+        if self.corpus.classes:
+            labels = np.array([example.label for example in examples])
+            return metrics.measure(outputs.softmax(1).numpy(), labels)
+        tokens = np.array([len(example.tokens) - 1 for example in examples])
+        loss = float(outputs[:, 0].numpy() @ tokens / tokens.sum())
+        if not loss < 700:
+            return {"log_loss": None, "perplexity": None}
+        return {"log_loss": loss, "perplexity": math.exp(loss)}
