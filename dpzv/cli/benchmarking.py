@@ -61,7 +61,11 @@ def bench(
         return
     loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
     runs = Bench(loaded, out, _announce)
-    if what == What.MEMORY:
+    if what == What.MEMORY and loaded.has_backbone:
+        from dpzv.experiments.bench.backbones import measure_backbone
+
+        document = measure_backbone(runs, method or ["dpzv", "vafl"], repeats)
+    elif what == What.MEMORY:
         from dpzv.experiments.bench.memory import measure_memory
 
         document = measure_memory(runs, method or ["dpzv", "vafl"])

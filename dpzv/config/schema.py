@@ -7,10 +7,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from dpzv.data.catalogue import DATASETS
+from dpzv.config import backbones
+from dpzv.data.catalogue import DATASETS, OWN, Images, Texts
+from dpzv.data.pieces import grid
 from dpzv.methods import METHODS
 
 SERVER = "server"
+_ENCODERS = ("linear", "mlp", *backbones.BACKBONES)
+# A backbone may be busy for hours with one pass over a client's rows.
+_BACKBONE_TIMEOUT = 6 * 3600.0
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
 
 
@@ -66,6 +71,10 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Width = Annotated[int, Field(gt=0, le=65_536)]
@@ -76,7 +85,11 @@ Range = Annotated[list[float], AfterValidator(_rising)]
 Names = Annotated[list[Annotated[str, BeforeValidator(_as_text)]], AfterValidator(_distinct)]
 Device = Annotated[str, _matching(r"auto|cpu|cuda(:\d+)?", '"auto", "cpu" or "cuda:N"')]
 Factory = Annotated[str, _matching(r".+:\w+", '"module:factory"')]
-Encoder = Annotated[str, _matching(r"linear|mlp|.+:\w+", '"linear", "mlp" or "module:factory"')]
+Encoder = Annotated[
+    str, _matching("|".join([*_ENCODERS, r".+:\w+"]), f'{", ".join(_ENCODERS)} or "module:factory"')
+]
+Name = Annotated[str, Field(min_length=1)]
+Columns = Annotated[Names, BeforeValidator(_as_list)]
 
 
 class Section(BaseModel):
@@ -108,25 +121,52 @@ class Upload(Section):
     predictions: Annotated[int, Field(ge=0, le=1000)] = 1
 
 
-class Model(Section):
+class Backbone(Section):
+    """The keys of a large encoder, in `[model]` and for one client."""
+
+    pretrained: Name | None = None
+    blocks: Count | None = None
+    tune: Literal["full", "head", "top-k", "lora"] | None = None
+    top_k: Count | None = None
+    lora_rank: Annotated[int, Field(gt=0, le=1024)] | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    max_tokens: Annotated[int, Field(ge=8, le=65_536)] | None = None
+    image_size: Annotated[int, Field(ge=8, le=4096)] | None = None
+    cache: bool | None = None
+
+
+class Model(Backbone):
     embedding_dim: Width | None = None
     init: Literal["random", "pca"] | None = None
     encoder: Encoder = "linear"
     head: Factory | None = None
     features: Literal["pixels", "wavelets"] = "pixels"
     components: Count | None = None
+    cache_dir: str | None = None
 
 
 class Train(Section):
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    steps: Count | None = None
     batch_size: Count | None = None
+    micro_batch: Count | None = None
     directions: Width | None = None
     direction_shape: Literal["unit", "dense"] = "unit"
     smoothing: Annotated[float, Field(ge=1e-6, le=1)] = 1e-3
     rate: Positive | None = None
+    backbone_directions: Width | None = None
+    backbone_rate: Positive | None = None
+    optimizer: Literal["sgd", "adamw"] | None = None
+    recompute: bool | None = None
     max_staleness: Annotated[float, Field(ge=0)] = 8
     evaluations: Annotated[int, Field(ge=0, le=1000)] = 10
     codec: Literal["fp32", "fp16", "int8"] = "fp16"
+
+    @model_validator(mode="after")
+    def _directions_fit(self) -> Self:
+        if self.directions and (self.backbone_directions or 0) > self.directions:
+            raise ValueError("backbone_directions are among the directions, and cannot be more")
+        return self
 
 
 class Head(Section):
@@ -141,6 +181,11 @@ class Head(Section):
 class Data(Section):
     dataset: Annotated[str, _one_of(DATASETS)] | None = None
     root: str | None = None
+    hub: Name | None = None
+    text: Columns | None = None
+    side: Annotated[int, Field(ge=2, le=1024)] | None = None
+    cut: Literal["strips", "patches"] | None = None
+    rows: Annotated[int, Field(ge=30, lt=2**31)] | None = None
     clients: Annotated[int, Field(gt=0, le=1024)] | None = None
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
@@ -198,7 +243,8 @@ class Server(Party):
         return self
 
 
-class Client(Party):
+class Client(Party, Backbone):
+    text: Columns | None = None
     embedding_dim: Width | None = None
     encoder: Encoder | None = None
     delay: Annotated[float, Field(ge=0, le=3600)] = 0.0
@@ -222,7 +268,8 @@ class Config(Section):
     def client_names(self) -> tuple[str, ...]:
         """Sorted, so that the order of a config's sections changes nothing."""
         if self.data.dataset:
-            return tuple(f"client{number + 1}" for number in range(self.data.clients or 4))
+            count = self.data.clients or DATASETS[self.data.dataset].clients
+            return tuple(f"client{number + 1}" for number in range(count))
         return tuple(sorted(self.clients))
 
     @property
@@ -244,12 +291,18 @@ class Config(Section):
     def client(self, name: str) -> Client:
         """A client's section, with what it leaves out taken from `model`."""
         section = self.clients.get(name, Client())
-        return section.model_copy(
-            update={
-                "embedding_dim": section.embedding_dim or self.model.embedding_dim,
-                "encoder": section.encoder or self.model.encoder,
-            }
-        )
+        keys = backbones.resolve(vars(section), vars(self.model), self.holds(name) == "text")
+        width = section.embedding_dim or self.model.embedding_dim
+        return section.model_copy(update=keys | {"embedding_dim": width})
+
+    def holds(self, client: str) -> Literal["images", "text", "table"]:
+        if self.data.dataset:
+            return "text" if isinstance(DATASETS[self.data.dataset], Texts) else "images"
+        return "text" if client in self.clients and self.clients[client].text else "table"
+
+    @property
+    def has_backbone(self) -> bool:
+        return any(self.client(name).encoder in backbones.BACKBONES for name in self.client_names)
 
     def section_name(self, party: str) -> str:
         return SERVER if party == SERVER else f"clients.{party}"
@@ -270,18 +323,59 @@ class Config(Section):
             raise ValueError("name a data.dataset, or give [server] and [clients.NAME] sections")
         elif self.model.features != "pixels" or self.data.root or self.data.clients:
             raise ValueError("model.features, data.root and data.clients need a data.dataset")
+        elif self.data.hub or self.data.text or self.data.side or self.data.cut:
+            raise ValueError("data.hub, data.text, data.side and data.cut need a data.dataset")
+        self._check_backbones()
+        if self.has_backbone and "timeout" not in self.network.model_fields_set:
+            network = self.network.model_copy(update={"timeout": _BACKBONE_TIMEOUT})
+            return self.model_copy(update={"network": network})
         return self
 
+    def _check_backbones(self) -> None:
+        for name in self.client_names:
+            section = self.clients.get(name)
+            # A server's config names its partners, and need not say what they hold.
+            if self.data.dataset or (section and section != Client()):
+                backbones.check(f"clients.{name}", vars(self.client(name)), self.holds(name))
+        if self.has_backbone and self.model.features != "pixels":
+            raise ValueError("model.features is for the linear, mlp and your own encoders")
+        known = self.data.dataset or all(section.data for section in self.clients.values())
+        for key in backbones.KEYS if known and self.client_names and not self.has_backbone else ():
+            if getattr(self.model, key) is not None:
+                raise ValueError(f"model.{key} {backbones.needs_backbone()}")
+
     def _check_dataset(self, name: str) -> None:
-        side, names = DATASETS[name].side, self.client_names
-        if len(names) > side * side:
-            raise ValueError(
-                f"data.clients is {len(names)}, but {name} has only {side * side} columns"
-            )
-        if self.model.features == "wavelets" and len(names) > side:
-            raise ValueError(f"wavelets need whole pixel rows, so at most {side} data.clients")
+        dataset, names, data = DATASETS[name], self.client_names, self.data
+        if data.root and data.hub:
+            raise ValueError("set data.root or data.hub, not both")
+        if name in OWN and not (data.root or data.hub):
+            raise ValueError(f"data.dataset = {name!r} needs data.root or data.hub")
+        if isinstance(dataset, Images):
+            self._check_images(name, dataset)
+        elif data.side or data.cut:
+            raise ValueError(f"data.side and data.cut are for images, and {name} is text")
         for party, section in ({SERVER: self.server} | self.clients).items():
-            if section.data or section.test_data or section.columns or self.server.label_range:
+            own_table = section.data or section.test_data or section.columns
+            if own_table or getattr(section, "text", None) or self.server.label_range:
                 raise ValueError(f"data.dataset is set, so {party!r} cannot have its own table")
             if party != SERVER and party not in names:
                 raise ValueError(f"clients.{party}: the clients are {names[0]} to {names[-1]}")
+
+    def _check_images(self, name: str, dataset: Images) -> None:
+        side, clients = self.data.side or dataset.side, len(self.client_names)
+        if self.data.text:
+            raise ValueError(f"data.text is for text, and {name} is images")
+        if dataset.reader and (self.data.hub or self.data.side):
+            raise ValueError(f'data.hub and data.side need data.dataset = "images", not {name!r}')
+        if clients > side * side:
+            raise ValueError(
+                f"data.clients is {clients}, but {name} has only {side * side} columns"
+            )
+        if self.data.cut == "patches":
+            if grid(clients)[1] > side:
+                raise ValueError(f"{side} × {side} pixels cannot be cut into {clients} patches")
+        elif clients > side and (
+            self.model.features == "wavelets" or self.has_backbone or not dataset.reader
+        ):
+            what = "wavelets" if self.model.features == "wavelets" else "these strips"
+            raise ValueError(f"{what} need whole pixel rows, so at most {side} data.clients")

@@ -23,6 +23,11 @@ def make_keys(ids: Iterable[str], test_ids: Iterable[str] = ()) -> list[str]:
     return [MAIN + id_ for id_ in ids] + [TEST + id_ for id_ in test_ids]
 
 
+def numbered_keys(rows: int, test_rows: int) -> list[str]:
+    """For a data set without IDs, whose last `test_rows` are its test rows."""
+    return make_keys(map(str, range(rows - test_rows)), map(str, range(test_rows)))
+
+
 def key_id(key: str) -> str:
     return key[1:]
 
@@ -47,6 +52,7 @@ class Preprocessing(Record):
 
     columns: tuple[ColumnCode, ...] = ()
     projection: Projection | None = None
+    backbone: str | None = None  # its fingerprint. It is public, so nothing was fitted.
 
     @property
     def fitted(self) -> bool:
@@ -69,6 +75,12 @@ class Holding(ABC):
     @property
     def notices(self) -> list[str]:
         return []
+
+    def expect(self, rows: Rows) -> None:  # noqa: B027
+        """These are all the rows that `fit` and the next `encode` will be asked for."""
+
+    def release(self) -> None:  # noqa: B027
+        """Nothing more will be encoded, so large contents may go."""
 
     @abstractmethod
     def fit(self, rows: Rows) -> Preprocessing:

@@ -3,21 +3,18 @@
 import gzip
 import math
 import struct
-import subprocess
-import sys
 import zlib
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpzv import storage
+from dpzv.data.downloading import download
 from dpzv.errors import InputError
 
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 _DEBIAN = Path("/usr/share/datasets")
 _CHUNK_ROWS = 4096
-_DOWNLOAD_SECONDS = 600
 
 
 def read_pixels(name: str, root: Path, pixels: range) -> tuple[NDArray[np.uint8], int]:
@@ -67,32 +64,7 @@ def _find(name: str, root: Path, stem: str) -> Path:
 
 
 def _download(name: str, root: Path) -> None:
-    """In a process of its own: it gets a deadline, and a client never loads the labels."""
-    failure = (
-        f"{name} is not in {root}, and torchvision could not download it: {{}}. Set data.root, or "
-        f"DPZV_DATA, to the folder that holds its four IDX files."
-    )
-    code = f"import sys, torchvision; torchvision.datasets.{_TORCHVISION[name]}(sys.argv[1], download=True)"  # noqa: E501
-    try:
-        root.mkdir(parents=True, exist_ok=True)
-        (root / ".lock").touch()
-    except OSError as error:
-        raise InputError(failure.format(error.strerror)) from error
-    held = storage.lock(root / ".lock", _DOWNLOAD_SECONDS)
-    if held is None:
-        raise InputError(failure.format("another download has not ended"))
-    with held:
-        if not (root / ".lock").exists():  # the lock's earlier holder succeeded
-            return
-        try:
-            command = [sys.executable, "-c", code, str(root)]
-            subprocess.run(command, capture_output=True, timeout=_DOWNLOAD_SECONDS, check=True)
-        except subprocess.TimeoutExpired:
-            raise InputError(failure.format(f"no end after {_DOWNLOAD_SECONDS} s")) from None
-        except subprocess.CalledProcessError as error:
-            reason = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise InputError(failure.format(reason)) from None
-        (root / ".lock").unlink()
+    download(name, _TORCHVISION[name], root, "its four IDX files")
 
 
 def _read(path: Path, shape: tuple[int, ...], keep: range) -> NDArray[np.uint8]:

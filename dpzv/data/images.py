@@ -1,24 +1,25 @@
-"""A known image data set, cut into horizontal strips."""
+"""One client's piece of every image."""
 
 import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpzv.data.catalogue import DATASETS
-from dpzv.data.holding import Holding, Labels, Matrix, Preprocessing, Rows, make_keys
+from dpzv.data.catalogue import DATASETS, Images
+from dpzv.data.holding import Holding, Labels, Matrix, Preprocessing, Rows, numbered_keys
 from dpzv.data.idx import default_root
-from dpzv.data.projection import Projection, principal_axes
+from dpzv.data.pieces import Box
+from dpzv.data.projection import fit_projection
 from dpzv.data.wavelets import wavelet_features
 
 _CLASSES = tuple(str(digit) for digit in range(10))
 # A row's own mean is nearly removed. It would swamp the clip norm, yet it tells a little.
 _CENTRING = 0.8
-_WHITENING = 0.7
 
 
 def strip(side: int, index: int, clients: int) -> range:
@@ -37,7 +38,7 @@ def dataset_root(name: str, root: str | None) -> Path:
 
 
 class ImageHolding(Holding):
-    """One strip of every image. The server's has no pixels."""
+    """`pixels` is [rows, channels × height × width]. The server's has none."""
 
     def __init__(
         self,
@@ -46,9 +47,11 @@ class ImageHolding(Holding):
         test_rows: int,
         wavelet_side: int | None = None,
         components: int | None = None,
+        channels: int = 1,
     ) -> None:
         self.party = party
-        self.keys = make_keys(map(str, range(len(pixels) - test_rows)), map(str, range(test_rows)))
+        self.keys = numbered_keys(len(pixels), test_rows)
+        self._channels = channels
         self._pixels = pixels
         self._wavelet_side = wavelet_side
         self._components = components
@@ -57,8 +60,7 @@ class ImageHolding(Holding):
     def fit(self, rows: Rows) -> Preprocessing:
         if self._components is None:
             return Preprocessing()
-        mean, axes = principal_axes(self._features(rows), self._components, _WHITENING)
-        return Preprocessing(projection=Projection(mean=mean.tolist(), axes=axes.tolist()))
+        return Preprocessing(projection=fit_projection(self._features(rows), self._components))
 
     def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:
         features, self._wavelets = self._features(rows), None
@@ -80,20 +82,39 @@ class ImageHolding(Holding):
             features = np.divide(self._pixels[rows], 255, dtype=np.float32)
             return np.sqrt(features, out=features)
         if self._wavelets is None:
-            strips = torch.from_numpy(self._pixels).view(len(self.keys), -1, self._wavelet_side)
-            self._wavelets = wavelet_features(strips / 255).numpy()
+            shape = len(self.keys) * self._channels, -1, self._wavelet_side
+            strips = torch.from_numpy(self._pixels).view(shape)
+            self._wavelets = wavelet_features(strips / 255).view(len(self.keys), -1).numpy()
         return self._wavelets[rows]
 
 
 def read_strip(
     party: str, name: str, root: Path, pixels: range, wavelets: bool, components: int | None
 ) -> ImageHolding:
-    dataset = DATASETS[name]
-    values, test_rows = importlib.import_module(dataset.reader).read_pixels(name, root, pixels)
-    return ImageHolding(party, values, test_rows, dataset.side if wavelets else None, components)
+    side, reader = _grey(name)
+    values, test_rows = reader.read_pixels(name, root, pixels)
+    return ImageHolding(party, values, test_rows, side if wavelets else None, components)
+
+
+def read_grey(name: str, root: Path, box: Box) -> tuple[NDArray[np.uint8], int]:
+    """[rows, 1, height, width], and how many of the last rows are test rows."""
+    side, reader = _grey(name)
+    values, test_rows = reader.read_pixels(name, root, range(box.top * side, box.bottom * side))
+    pieces = values.reshape(len(values), 1, -1, side)[..., box.left : box.right]
+    return np.ascontiguousarray(pieces), test_rows
 
 
 def read_image_labels(party: str, name: str, root: Path) -> tuple[ImageHolding, Labels]:
-    values, test_rows = importlib.import_module(DATASETS[name].reader).read_labels(name, root)
-    holding = ImageHolding(party, np.empty((len(values), 0), np.uint8), test_rows)
-    return holding, Labels(values, np.ones(len(values), bool), _CLASSES, classes_stated=True)
+    values, test_rows = _grey(name)[1].read_labels(name, root)
+    labels = Labels(values, np.ones(len(values), bool), _CLASSES, classes_stated=True)
+    return without_features(party, len(values), test_rows), labels
+
+
+def without_features(party: str, rows: int, test_rows: int) -> ImageHolding:
+    return ImageHolding(party, np.empty((rows, 0), np.uint8), test_rows)
+
+
+def _grey(name: str) -> tuple[int, ModuleType]:
+    dataset = DATASETS[name]
+    assert isinstance(dataset, Images)
+    return dataset.side, importlib.import_module(str(dataset.reader))

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from dpzv.record import Record
 
 _CHUNK_ROWS = 8192
+_WHITENING = 0.7
 
 
 class Projection(Record):
@@ -16,6 +17,12 @@ class Projection(Record):
     def apply(self, matrix: NDArray[np.float32]) -> NDArray[np.float32]:
         axes = torch.tensor(self.axes)
         return (torch.from_numpy(matrix) @ axes - torch.tensor(self.mean) @ axes).numpy()
+
+
+def fit_projection(matrix: NDArray[np.float32], count: int) -> Projection:
+    """On `count` partly whitened components."""
+    mean, axes = principal_axes(matrix, count, _WHITENING)
+    return Projection(mean=mean.tolist(), axes=axes.tolist())
 
 
 def principal_axes(

@@ -22,9 +22,16 @@ class Counts(Record):
 
 
 def split(
-    keys: Collection[str], seed: int, validation_fraction: float, test_fraction: float
+    keys: Collection[str],
+    seed: int,
+    validation_fraction: float,
+    test_fraction: float,
+    most: int | None = None,
 ) -> tuple[list[str], Counts]:
-    """Order the keys by a seeded hash. Keys from separate test files replace `test_fraction`."""
+    """Order the keys by a seeded hash. Keys from separate test files replace `test_fraction`.
+
+    Beyond `most` keys, the same share of each file's is kept.
+    """
     salt = seed.to_bytes(8, "little")
 
     def rank(key: str) -> bytes:
@@ -32,6 +39,9 @@ def split(
 
     given = sorted(key for key in keys if key.startswith(TEST))
     main = sorted((key for key in keys if not key.startswith(TEST)), key=rank)
+    if most is not None and len(keys) > most:
+        given = sorted(sorted(given, key=rank)[: round(len(given) * most / len(keys))])
+        main = main[: most - len(given)]
     drawn = 0 if given else round(len(main) * test_fraction)
     validation = round(len(main) * validation_fraction)
     train = max(len(main) - validation - drawn, 0)

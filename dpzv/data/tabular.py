@@ -21,12 +21,17 @@ _MOST_BINNED_COLUMNS = 24
 _MOST_FEATURES = 20_000
 
 
-def read_party_table(party: str, section: Any, source: Any, id_column: str | None) -> tables.Table:
-    """`section` has the dialect's keys as attributes, and `source` is a path or a DataFrame."""
+def dialect_of(section: Any) -> tables.Dialect:
+    """`section` has the dialect's keys as attributes."""
     keys = {field.name: getattr(section, field.name) for field in fields(tables.Dialect)}
     keys["header"] = tuple(section.header) if section.header else None
+    return tables.Dialect(**keys)
+
+
+def read_party_table(party: str, section: Any, source: Any, id_column: str | None) -> tables.Table:
+    """`source` is a path or a DataFrame."""
     source = Path(source) if isinstance(source, str | PathLike) else source
-    return tables.read_table(party, source, id_column, tables.Dialect(**keys))
+    return tables.read_table(party, source, id_column, dialect_of(section))
 
 
 class TableHolding(Holding):
@@ -90,6 +95,9 @@ class TableHolding(Holding):
 
     def raw_width(self, preprocessing: Preprocessing) -> int:
         return len(_in_use(preprocessing))
+
+    def texts(self, name: str) -> list[str]:
+        return [cell for part in self._parts for cell in part.texts(name)]
 
     def labels(
         self, name: str, classes: Sequence[str] | None, label_range: tuple[float, float] | None

@@ -20,6 +20,7 @@ ACCEPTED = (
     "model.features",
     "model.components",
     "train.epochs",
+    "train.steps",
     "train.batch_size",
     "train.directions",
     "train.direction_shape",

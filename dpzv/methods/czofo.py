@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.methods.base import Defaults, Learner, Method, Tuning
-from dpzv.methods.vafl import Backpropagation
+from dpzv.methods.vafl import first_order
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.zeroth.directions import Directions
 
@@ -24,7 +24,7 @@ class Czofo(Method):
         def at_embeddings(step: int, rows: int, reply: Tensor) -> Tensor:
             return reply @ self._signs(step, rows, reply.device) / len(reply)
 
-        return Backpropagation(encoder, at_embeddings)
+        return first_order(encoder, at_embeddings)
 
     def answer(
         self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism

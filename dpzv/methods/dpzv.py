@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from dpzv.methods.base import Defaults, Learner, Method, Tuning
+from dpzv.methods.layered import LayeredLearner
+from dpzv.models.deep import DeepEncoder
 from dpzv.models.encoders import LinearEncoder, squash
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.zeroth.directions import Directions, units
@@ -30,6 +32,8 @@ class Dpzv(Method):
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
         directions, count = Directions(secret), self.link.directions
+        if isinstance(encoder, DeepEncoder):
+            return LayeredLearner(encoder, directions, count, smoothing)
         if self.link.per_unit:
             assert isinstance(encoder, LinearEncoder)
             return _ForwardOnly(UnitEstimator(encoder.linear, squash, directions, count, smoothing))

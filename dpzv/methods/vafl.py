@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.methods.base import Defaults, Learner, Method, Tuning
+from dpzv.models.deep import DeepEncoder
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.zeroth.estimators import trainable
 
@@ -34,6 +35,34 @@ class Backpropagation:
         return self._graph[1]
 
 
+class _Recomputation:
+    """No graph waits for the reply. Each micro-batch runs again, and their gradients add up."""
+
+    def __init__(self, encoder: DeepEncoder, at_embeddings: Callable[[int, int, Tensor], Tensor]):
+        self._encoder = encoder
+        self._at_embeddings = at_embeddings
+
+    @torch.no_grad()
+    def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, None]:
+        return self._encoder(inputs), None
+
+    @torch.enable_grad()
+    def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
+        outer = self._at_embeddings(step, len(inputs), reply).view(len(inputs), -1)
+        for piece in self._encoder.backbone.pieces(len(inputs)):
+            self._encoder(inputs[piece]).backward(outer[piece])
+        weights = trainable(self._encoder).values()
+        gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
+        self._encoder.zero_grad()
+        return gradients
+
+
+def first_order(encoder: nn.Module, at_embeddings: Callable[[int, int, Tensor], Tensor]) -> Learner:
+    if isinstance(encoder, DeepEncoder) and encoder.effort.recompute:
+        return _Recomputation(encoder, at_embeddings)
+    return Backpropagation(encoder, at_embeddings)
+
+
 class Vafl(Method):
     """Each row's gradient goes back to the client, clipped and noised on its own."""
 
@@ -49,7 +78,7 @@ class Vafl(Method):
     replies_by_row = True
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
-        return Backpropagation(encoder, lambda step, rows, reply: reply)
+        return first_order(encoder, lambda step, rows, reply: reply)
 
     def reply_size(self, rows: int) -> int:
         return rows * self.link.width

@@ -16,6 +16,7 @@ from dpzv.data.holding import Holding, Matrix, Preprocessing, Rows
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.methods import METHODS
+from dpzv.models.deep import DeepEncoder
 from dpzv.models.encoders import LinearEncoder
 from dpzv.models.refit import apply_in_chunks
 from dpzv.parties import messages
@@ -23,11 +24,11 @@ from dpzv.parties.encoder import EncoderSpec, initialise
 from dpzv.parties.greeting import Hello, Welcome, greet
 from dpzv.parties.matching import send_keys
 from dpzv.parties.messages import Conversation, Message, ProtocolError
+from dpzv.parties.optimisers import Optimiser, make_optimiser
 from dpzv.parties.terms import Offer, Terms, Usage
 from dpzv.parties.upload import UploadNoise, require_separate_uploads
 from dpzv.privacy.schedule import fingerprint
 from dpzv.record import Record
-from dpzv.zeroth.descent import Descent
 from dpzv.zeroth.estimators import trainable
 
 
@@ -61,6 +62,7 @@ class Training:
         encoder: nn.Module,
         features: Tensor,
         smoothing: float,
+        optimizer: str | None = None,
     ) -> None:
         self.enrolment, self.terms = enrolment, enrolment.terms
         self.encoder = encoder
@@ -70,11 +72,13 @@ class Training:
         self.step = 0
         self.consistent = True  # false while the weights are ahead of `step`
         steps = self.terms.plan.schedule.steps
-        self.descent: Descent | None = None
+        self.descent: Optimiser | None = None
         if steps:
             self.learner = self.method.learner(encoder, bytes.fromhex(enrolment.secret), smoothing)
             reach = self.terms.rate * enrolment.scale
-            self.descent = Descent(list(trainable(encoder).values()), reach, steps)
+            usual = "adamw" if isinstance(encoder, DeepEncoder) else "sgd"
+            adamw = self.method.backpropagates and (optimizer or usual) == "adamw"
+            self.descent = make_optimiser(encoder, self.learner, adamw, reach, steps)
 
     def inputs(self) -> Tensor:
         rows = torch.from_numpy(self.terms.plan.schedule.batch(self.step))
@@ -166,7 +170,7 @@ class Client:
         encoder, width = self._spec.build(matrix.shape[1])
         linear = isinstance(encoder, LinearEncoder)
         init = self._config.model.init
-        if init == "pca" and not linear:
+        if init == "pca" and not (linear or isinstance(encoder, DeepEncoder)):
             raise InputError(f'client {self.name!r}: model.init = "pca" needs the linear encoder')
         pca = init == "pca" or (init is None and linear and preprocessing.fitted)
         offer = Offer(
@@ -187,18 +191,20 @@ class Client:
             or terms.plan.schedule.rows != counts.train
         ):
             raise ProtocolError("the server's terms do not fit the matched rows")
+        start_rows = counts.train if self._journal else 1  # a check needs no real start
         self.enrolment = Enrolment(
             terms=terms,
             offer=offer,
             preprocessing=preprocessing,
             digest=self.holding.digest(preprocessing, rows),
             secret=self._secret(),
-            scale=initialise(encoder, matrix[: counts.train], pca, terms.start_gain),
+            scale=initialise(encoder, matrix[:start_rows], pca, terms.start_gain),
         )
         if self._journal is not None:
             self._journal.begin(self._enrol(self.enrolment, encoder, matrix), keys)
 
     def _encode(self, rows: Rows, counts: Counts) -> tuple[Preprocessing, Matrix]:
+        self.holding.expect(rows)
         preprocessing = self.holding.fit(rows[: counts.train])
         matrix = self.holding.encode(preprocessing, rows)
         for notice in self.holding.notices:
@@ -214,11 +220,14 @@ class Client:
         return secrets.token_hex(32)
 
     def _enrol(self, enrolment: Enrolment, encoder: nn.Module, matrix: Matrix) -> Training:
-        features = torch.from_numpy(matrix).to(self._device)
-        smoothing = self._config.train.smoothing
+        self.holding.release()
+        features, train = torch.from_numpy(matrix), self._config.train
+        if isinstance(encoder, DeepEncoder):
+            features = encoder.with_prefixes(features)
+        encoder, features = encoder.to(self._device), features.to(self._device)
         self.enrolment = enrolment
         self.training = Training(
-            self.name, enrolment, encoder.to(self._device), features, smoothing
+            self.name, enrolment, encoder, features, train.smoothing, train.optimizer
         )
         return self.training
 

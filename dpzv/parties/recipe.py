@@ -108,7 +108,7 @@ def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:
     size = config.train.batch_size or min(math.ceil(rows / _BATCHES), _LARGEST_BATCH)
     batches = math.ceil(rows / size)
     epochs = config.train.epochs or defaults.epochs
-    steps = max(round(epochs * batches), 1) if defaults.epochs else 0
+    steps = (config.train.steps or max(round(epochs * batches), 1)) if defaults.epochs else 0
     return Schedule(rows=rows, batches=batches, steps=steps, seed=config.seed)
 
 

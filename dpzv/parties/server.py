@@ -136,7 +136,7 @@ class Server(Reception):
         if len(common) < _FEWEST_ROWS:
             raise OverlapError(len(common), _FEWEST_ROWS, notices)
         keys, counts = split(
-            common, self._config.seed, data.validation_fraction, data.test_fraction
+            common, self._config.seed, data.validation_fraction, data.test_fraction, data.rows
         )
         if counts.train < _FEWEST_TRAINING_ROWS:
             raise InputError(

@@ -11,6 +11,7 @@ from dpzv.data.holding import MAIN, Holding, Preprocessing
 from dpzv.parties.client import Client
 from dpzv.parties.guarantee import guarantee, measurements, reveals_columns
 from dpzv.parties.head import build_head
+from dpzv.parties.samples import SampleHolding
 from dpzv.parties.server import Server
 from dpzv.parties.terms import Offer, Terms
 from dpzv.runtime import hosting
@@ -27,7 +28,7 @@ from dpzv.transport.traffic import Traffic
 def check_all(config: Config, supplied: Supplied) -> dict[str, Any]:
     """Every party in this process, up to the point where training would start."""
     server = _checking_server(config, supplied, local=True)
-    clients = [make_client(config, name, supplied, True, None) for name in config.client_names]
+    clients = [make_client(config, n, supplied, True, None, dry=True) for n in config.client_names]
     exchange(server, clients, Traffic())
     findings = _server_findings(config, supplied, server)
     for client in clients:
@@ -41,7 +42,7 @@ def check_alone(config: Config, party: str) -> dict[str, Any]:
         holding = open_server(config, Supplied())[0]
     else:
         require_client(config, party)
-        holding = open_client(config, party, Supplied())
+        holding = open_client(config, party, Supplied(), dry=True)
     rows = np.flatnonzero([key.startswith(MAIN) for key in holding.keys])
     preprocessing = holding.fit(rows)
     holding.encode(preprocessing, np.arange(len(holding.keys)))
@@ -60,7 +61,7 @@ def check_as_server(config: Config, endpoint: Endpoint) -> dict[str, Any]:
 
 def check_as_client(config: Config, name: str, endpoint: Endpoint) -> dict[str, Any]:
     require_client(config, name)
-    client = make_client(config, name, Supplied(), False, None)
+    client = make_client(config, name, Supplied(), False, None, dry=True)
     timeout = config.network.timeout
     dial(
         client, endpoint.address, endpoint.identity, timeout, False, lambda: bool(client.enrolment)
@@ -109,7 +110,7 @@ def _plan(terms: Terms) -> dict[str, Any]:
 
 
 def _columns(holding: Holding, preprocessing: Preprocessing) -> dict[str, Any]:
-    columns = [
+    columns: list[dict[str, Any]] = [
         {
             "name": code.name,
             "type": code.kind,
@@ -119,6 +120,9 @@ def _columns(holding: Holding, preprocessing: Preprocessing) -> dict[str, Any]:
         }
         for code in preprocessing.columns
     ]
+    if isinstance(holding, SampleHolding) and holding.text_names:
+        text = {"name": ", ".join(holding.text_names), "type": "text", "stated": False}
+        columns.insert(0, text | {"features": holding.backbone.width, "dropped_because": None})
     return {"rows": len(holding.keys), "columns": columns, "notices": holding.notices}
 
 

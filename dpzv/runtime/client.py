@@ -11,12 +11,17 @@ from torch import Tensor
 
 from dpzv import storage
 from dpzv.config import Config
+from dpzv.data.holding import Holding
+from dpzv.errors import InputError
+from dpzv.models.deep import tuned_state
 from dpzv.parties.client import Client, Enrolment, Journal, Training
 from dpzv.parties.encoder import EncoderSpec
+from dpzv.parties.samples import SampleHolding
 from dpzv.parties.terms import Usage
 from dpzv.parties.upload import UploadNoise, UploadPlan, plan_uploads
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
+from dpzv.runtime.backbones import effort
 from dpzv.runtime.cadence import Cadence
 from dpzv.runtime.folder import CHECKPOINT_FILE, Folder
 from dpzv.runtime.sources import Supplied, open_client
@@ -28,16 +33,28 @@ DONE_FILE = "done.json"
 
 
 def make_client(
-    config: Config, name: str, supplied: Supplied, local: bool, journal: Journal | None
+    config: Config,
+    name: str,
+    supplied: Supplied,
+    local: bool,
+    journal: Journal | None,
+    dry: bool = False,
 ) -> Client:
     device = party_device(config, name)
-    holding = open_client(config, name, supplied)
-    return Client(config, holding, encoder_spec(config, name, supplied), device, local, journal)
+    holding = open_client(config, name, supplied, dry)
+    spec = encoder_spec(config, name, supplied, holding)
+    return Client(config, holding, spec, device, local, journal)
 
 
-def encoder_spec(config: Config, name: str, supplied: Supplied) -> EncoderSpec:
-    width = config.client(name).embedding_dim
-    return EncoderSpec(name, supplied.encoder(config, name), width, config.seed)
+def encoder_spec(
+    config: Config, name: str, supplied: Supplied, holding: Holding | None = None
+) -> EncoderSpec:
+    width, tuned = config.client(name).embedding_dim, None
+    if isinstance(holding, SampleHolding) and holding.tuned:
+        if name in supplied.modules:
+            raise InputError(f'modules: client {name!r} takes a module only with tune = "head"')
+        tuned = holding.backbone, effort(config, name)
+    return EncoderSpec(name, supplied.encoder(config, name), width, config.seed, tuned)
 
 
 def open_upload_noise(
@@ -102,7 +119,7 @@ class ClientRun:
 
     def trained(self, training: Training) -> Usage:
         self._checkpoint(training)
-        storage.write_tensors(self._folder.path / ENCODER_FILE, training.encoder.state_dict(), {})
+        storage.write_tensors(self._folder.path / ENCODER_FILE, tuned_state(training.encoder), {})
         usage = measure_usage(training.features.device)
         if training.noise is None or self._config.privacy.insecure_noise_seed is not None:
             return usage
@@ -125,21 +142,22 @@ class ClientRun:
                 storage.append(file, b"dpzv applied %d\n" % storage.FORMAT_VERSION)
 
     def _checkpoint(self, training: Training) -> None:
-        tensors = {f"encoder.{name}": t for name, t in training.encoder.state_dict().items()}
         fields = {"step": training.step}
         if training.descent is not None:
             fields["updates"] = training.descent.count
-            tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
         with self._cadence.saving():
-            storage.write_tensors(self._folder.path / CHECKPOINT_FILE, tensors, fields)
+            storage.write_tensors(self._folder.path / CHECKPOINT_FILE, _state(training), fields)
 
     def _restore(self, training: Training) -> None:
-        tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)
-        names = training.encoder.state_dict()
-        training.encoder.load_state_dict({name: tensors[f"encoder.{name}"] for name in names})
+        fields = storage.load_tensors_into(self._folder.path / CHECKPOINT_FILE, _state(training))
         if training.descent is not None:
             training.descent.count = fields["updates"]
-            for name, tensor in training.descent.state.items():
-                tensor.copy_(tensors[f"descent.{name}"])
         training.step = fields["step"]
         self._log.info("resuming at step %s", training.step)
+
+
+def _state(training: Training) -> dict[str, Tensor]:
+    tensors = {f"encoder.{name}": t for name, t in tuned_state(training.encoder).items()}
+    if training.descent is not None:
+        tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
+    return tensors

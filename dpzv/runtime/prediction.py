@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from dpzv import storage
 from dpzv.config import SERVER, Config, Party
 from dpzv.config.settings import matching_setting
-from dpzv.data.holding import Preprocessing, key_id
+from dpzv.data.holding import Holding, Preprocessing, key_id
 from dpzv.data.tables import id_mismatch_hint, write_csv
 from dpzv.data.tabular import TableHolding, read_party_table
 from dpzv.errors import InputError
+from dpzv.models.deep import tuned_state
 from dpzv.models.refit import Refit, apply_in_chunks
 from dpzv.parties.cache import Cache
 from dpzv.parties.client import Enrolment
@@ -33,7 +34,7 @@ from dpzv.runtime.client import ENCODER_FILE, encoder_spec, open_upload_noise
 from dpzv.runtime.deployment import Endpoint, require_client
 from dpzv.runtime.folder import RUN_FILE, Folder
 from dpzv.runtime.result import HEAD_FILE, REFIT_FILE
-from dpzv.runtime.sources import Supplied
+from dpzv.runtime.sources import Supplied, with_text
 from dpzv.runtime.usage import party_device
 from dpzv.transport.dialer import dial
 from dpzv.transport.traffic import Traffic
@@ -72,23 +73,21 @@ class _Part:
         if not (self.folder / weights).exists():
             raise InputError(f"{self.folder} holds no finished run: {weights} is missing")
         self.record = storage.read_json(self.folder / RUN_FILE)
-        self.state, self.fields = storage.read_tensors(self.folder / weights)
+        self.weights = self.folder / weights
         self.device = party_device(config, party)
         self.log = logging.getLogger(f"dpzv.{party}")
 
     def load(self, module: nn.Module) -> nn.Module:
         try:
-            module.load_state_dict(self.state)
-        except RuntimeError as error:
+            storage.load_tensors_into(self.weights, tuned_state(module))
+        except InputError as error:
             raise InputError(
                 f"the weights in {self.folder} do not fit the module given for {self.party!r}. "
-                "Give the same module or factory as in training."
+                f"Give the same module or factory as in training. ({error})"
             ) from error
         return module.to(self.device)
 
-    def features(
-        self, table: TableHolding, preprocessing: Preprocessing, keys: list[str]
-    ) -> Tensor:
+    def features(self, table: Holding, preprocessing: Preprocessing, keys: list[str]) -> Tensor:
         matrix = table.encode(preprocessing, table.locate(keys))
         for notice in table.notices:
             self.log.warning("%s", notice)
@@ -96,17 +95,18 @@ class _Part:
 
 
 class _ClientPart(_Part):
-    def __init__(self, config: Config, out: Path, name: str, supplied: Supplied) -> None:
+    def __init__(self, config: Config, out: Path, table: TableHolding, supplied: Supplied) -> None:
+        name = table.party
         super().__init__(config, out, name, ENCODER_FILE)
         self.enrolment = Enrolment.model_validate(self.record["enrolment"])
         _require_module(name, self.record["own_module"], supplied.encoder(config, name))
-        self._encoder = self.load(
-            encoder_spec(config, name, supplied).build(self.enrolment.offer.features)[0]
-        )
+        self._rows = with_text(config, table)
+        spec = encoder_spec(config, name, supplied, self._rows)
+        self._encoder = self.load(spec.build(self.enrolment.offer.features)[0])
         self._insecure_seed = config.privacy.insecure_noise_seed
 
-    def embed(self, table: TableHolding, keys: list[str]) -> Tensor:
-        features = self.features(table, self.enrolment.preprocessing, keys)
+    def embed(self, keys: list[str]) -> Tensor:
+        features = self.features(self._rows, self.enrolment.preprocessing, keys)
         embeddings = apply_in_chunks(self._encoder, features)
         if not self.record["upload"]:
             return embeddings
@@ -129,7 +129,8 @@ class _ServerPart(_Part):
         self._id_name = config.server.id
         self._head: nn.Module
         if head == "refit":
-            self._head = Refit.restore(self.fields["layout"], self.state).to(self.device)
+            state, fields = storage.read_tensors(self.weights)
+            self._head = Refit.restore(fields["layout"], state).to(self.device)
             self.log.warning("the refit head's scores are not private, and must not reach a client")
         else:
             _require_module(SERVER, self.record["own_module"], supplied.head(config))
@@ -181,8 +182,7 @@ def predict_locally(config: Config, out: Path, head: str, supplied: Supplied) ->
         hint = id_mismatch_hint(ids[0], ids[-1])
         raise InputError(f"the parties' new rows have no ID in common: {shown}. {hint}".strip())
     embeddings = {
-        name: _ClientPart(config, out, name, supplied).embed(tables[name], keys)
-        for name in server.widths
+        name: _ClientPart(config, out, tables[name], supplied).embed(keys) for name in server.widths
     }
     return server.score(tables.get(SERVER), keys, embeddings, missing)
 
@@ -203,17 +203,13 @@ def predict_as_server(
 
 def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint: Endpoint) -> None:
     require_client(config, name)
-    part, table = (
-        _ClientPart(config, out, name, Supplied()),
-        _new_rows(name, config.client(name), file),
-    )
+    table = _new_rows(name, config.client(name), file)
+    part = _ClientPart(config, out, table, Supplied())
     hello = Hello(
         purpose="predict", settings=matching_setting(config, False), run=part.enrolment.terms.run
     )
     private = config.matches_privately(False)
-    client = PredictionClient(
-        name, hello, table.keys, private, lambda keys: part.embed(table, keys)
-    )
+    client = PredictionClient(name, hello, table.keys, private, part.embed)
     dial(
         client,
         endpoint.address,

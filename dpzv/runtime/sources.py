@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from dpzv.config import SERVER, Config
-from dpzv.data import encoding, images
-from dpzv.data.catalogue import DATASETS
+from dpzv.config.backbones import BACKBONES
+from dpzv.data import encoding
 from dpzv.data.holding import ColumnCode, Holding, Labels
 from dpzv.errors import InputError
 from dpzv.models.custom import ModuleSource
 from dpzv.models.task import Task
+from dpzv.runtime import backbones, datasets
 from dpzv.text import quote
 
 if TYPE_CHECKING:
@@ -25,20 +26,28 @@ class Supplied:
     modules: Mapping[str, ModuleSource] = field(default_factory=dict)
 
     def encoder(self, config: Config, client: str) -> ModuleSource:
-        return self.modules.get(client, config.client(client).encoder or config.model.encoder)
+        """What follows a backbone, if the config names one."""
+        named = config.client(client).encoder or config.model.encoder
+        return self.modules.get(client, "linear" if named in BACKBONES else named)
 
     def head(self, config: Config) -> ModuleSource | None:
         return self.modules.get(SERVER, config.model.head)
 
 
-def open_client(config: Config, name: str, supplied: Supplied) -> Holding:
-    dataset = config.data.dataset
-    if dataset is None:
-        return _open_table(config, name, supplied, label=None)
-    names, root = config.client_names, images.dataset_root(dataset, config.data.root)
-    pixels = images.strip(DATASETS[dataset].side, names.index(name), len(names))
-    wavelets = config.model.features == "wavelets"
-    return images.read_strip(name, dataset, root, pixels, wavelets, config.model.components)
+def open_client(config: Config, name: str, supplied: Supplied, dry: bool = False) -> Holding:
+    """`dry` spares a backbone the pass over all rows, where only their shape matters."""
+    if config.data.dataset is None:
+        return with_text(config, _open_table(config, name, supplied, label=None), dry)
+    if config.client(name).encoder in BACKBONES:
+        return backbones.with_backbone(config, backbones.dataset_samples(config, name), dry)
+    return datasets.open_images(config, name)
+
+
+def with_text(config: Config, table: "TableHolding", dry: bool = False) -> Holding:
+    """A client's table, with the backbone that reads its text if it has any."""
+    if config.client(table.party).encoder not in BACKBONES:
+        return table
+    return backbones.with_backbone(config, backbones.table_samples(config, table), dry)
 
 
 def open_server(config: Config, supplied: Supplied) -> tuple[Holding, Labels, Task]:
@@ -46,8 +55,7 @@ def open_server(config: Config, supplied: Supplied) -> tuple[Holding, Labels, Ta
     bounds = (server.label_range[0], server.label_range[1]) if server.label_range else None
     holding: Holding
     if dataset is not None:
-        root = images.dataset_root(dataset, config.data.root)
-        holding, labels = images.read_image_labels(SERVER, dataset, root)
+        holding, labels = datasets.open_labels(config)
     elif server.label is None:
         raise InputError("server.label is not set. Name the column that is to be predicted.")
     else:
@@ -69,7 +77,8 @@ def _open_table(config: Config, name: str, supplied: Supplied, label: str | None
     parts = [read_party_table(name, section, source, section.id) for source in sources]
     table = parts[0]
     left_out = {table.require(column) for column in section.drop}
-    left_out |= {table.require(label)} if label else set()
+    read_apart = [label] if label else config.client(name).text or []
+    left_out |= {table.require(column) for column in read_apart}
     wanted = table.names if section.use is None else map(table.require, section.use)
     stated: dict[str, ColumnCode] = {}
     for column, facts in section.columns.items():

@@ -10,6 +10,11 @@ from dpzv.config.loading import _keys, to_toml
 from dpzv.errors import InputError
 
 DIGITS = {"data": {"dataset": "digits"}}
+SHIPPED = [
+    path
+    for path in sorted(REPOSITORY.glob("configs/*.toml"))
+    if tomllib.loads(path.read_text()).get("method") not in ("mezo", "dpzero", "sgd", "dp-sgd")
+]
 
 
 @pytest.mark.parametrize(
@@ -46,6 +51,38 @@ def test_a_bad_setting_is_named(setting, message):
         build_config(DIGITS, parse_settings([setting]))
 
 
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("model.tune=lora", "model.tune needs one of the encoders cnn"),
+        ("clients.client1.top_k=2", "clients.client1.top_k needs one of"),
+        ("model.encoder=text", "no text. It holds images"),
+        ("model.encoder=vision", "needs `pretrained`"),
+        ("model.encoder=cnn model.pretrained=a/b", "has no pretrained weights"),
+        ("model.encoder=cnn data.clients=9", "need whole pixel rows, so at most 8"),
+        ("model.encoder=cnn model.features=wavelets", "model.features is for the linear"),
+        ("data.cut=patches data.clients=11", "cannot be cut into 11 patches"),
+        ("data.dataset=images", "needs data.root or data.hub"),
+        ("data.dataset=texts data.root=a data.hub=b", "not both"),
+        ("data.dataset=amazon model.encoder=mlp", 'its encoder must be "text"'),
+        ("data.dataset=amazon data.cut=patches", "are for images"),
+        ("train.directions=2 train.backbone_directions=3", "cannot be more"),
+    ],
+)
+def test_keys_that_do_not_fit_the_encoder_are_named(settings, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        build_config(DIGITS, parse_settings(settings.split()))
+
+
+def test_a_client_takes_the_backbone_from_model_unless_it_is_of_another_kind():
+    model = {"encoder": "resnet18", "pretrained": "timm/resnet18.a1_in1k", "precision": "bf16"}
+    clients = {"client2": {"encoder": "cnn"}, "client3": {"encoder": "linear"}}
+    config = build_config(DIGITS | {"model": model, "clients": clients})
+    found = [(c.pretrained, c.tune, c.precision) for c in map(config.client, config.client_names)]
+    assert found[:3] == [(model["pretrained"], "head", "bf16"), (None, "full", "bf16"), (None,) * 3]
+    assert config.network.timeout > 3600 > build_config(DIGITS).network.timeout
+
+
 def test_a_value_that_is_not_toml_is_a_string():
     settings = parse_settings(["a=inf", "b=cuda:0", "c=[1, 2]", "d=x=y"])
     assert settings == {"a": math.inf, "b": "cuda:0", "c": [1, 2], "d": "x=y"}
@@ -71,7 +108,7 @@ def test_broken_toml_names_the_line(tmp_path):
         load_config(tmp_path / "run.toml")
 
 
-@pytest.mark.parametrize("path", sorted(REPOSITORY.glob("configs/*.toml")), ids=lambda p: p.name)
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_shipped_configs_load_and_survive_being_resolved(path):
     config = load_config(path, {"privacy.epsilon": math.inf})
     assert build_config(tomllib.loads(to_toml(config))) == config

@@ -26,6 +26,10 @@ class Table(Columns):
         self.id_name: str = id_name
         self.ids: list[str] = ids
 
+    def texts(self, name: str, most: int | None = None) -> list[str]:
+        """The column's first cells as they are written, with "" for an empty one."""
+        return [cell or "" for cell in self.array(name)[:most].cast(pa.string()).to_pylist()]
+
     def cells(self, name: str) -> list[str]:
         """The column as text that reads back the same from a comma-separated UTF-8 file."""
         array = self.array(name)

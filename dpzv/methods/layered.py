@@ -1,0 +1,55 @@
+"""A client's side of DPZV, for an encoder with a tuned backbone."""
+
+import torch
+from torch import Tensor
+
+from dpzv.models.deep import DeepEncoder
+from dpzv.zeroth.directions import Directions
+from dpzv.zeroth.estimators import DenseEstimator, trainable
+from dpzv.zeroth.layered import LayeredEstimator
+
+
+class LayeredLearner:
+    """All K directions perturb the last layer, and the first few the backbone too.
+
+    Each of those costs two passes of the backbone, and the others none.
+    """
+
+    def __init__(
+        self, encoder: DeepEncoder, directions: Directions, count: int, smoothing: float
+    ) -> None:
+        self._encoder = encoder
+        self._deep = min(encoder.effort.directions, count)
+        self._smoothing = smoothing
+        self._top = DenseEstimator(encoder.top, directions, count, smoothing)
+        self.estimator = LayeredEstimator(
+            trainable(encoder.backbone), directions, self._deep, smoothing
+        )
+
+    @torch.no_grad()
+    def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        top, rows = self._encoder.top, len(inputs)
+        centre = inputs.new_empty((rows, top.linear.in_features), dtype=torch.float32)
+        deep = centre.new_empty(rows, self._deep, top.linear.out_features)
+        for piece in self._encoder.backbone.pieces(rows):
+            centre[piece], deep[piece] = self._probe(step, inputs[piece])
+        embeddings, differences = self._top.probe(step, centre)
+        # A direction's two parts add up, to O(λ²).
+        differences[:, : self._deep] += deep
+        return embeddings, differences
+
+    def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
+        """The backbone's slopes, whose gradient is never built, then the last layer's gradients."""
+        return [reply[: self._deep], *self._top.gradient(step, reply)]
+
+    def _probe(self, step: int, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """What enters the last layer, and the embeddings' differences by the backbone alone."""
+        backbone, top = self._encoder.backbone, self._encoder.top
+        samples, states, others = self._encoder.split(rows)
+        if states is None:
+            states = backbone.prefix(samples)
+        pooled, differences = self.estimator.probe(step, lambda: backbone(samples, states))
+        centre = torch.cat([pooled, others], dim=1)
+        shifts = torch.nn.functional.pad(differences * self._smoothing, (0, others.shape[1]))
+        plus, minus = top(centre[:, None] + shifts), top(centre[:, None] - shifts)
+        return centre, (plus - minus) / (2 * self._smoothing)

@@ -1,0 +1,159 @@
+"""What every backbone does: raw samples in, one pooled vector a row out."""
+
+import hashlib
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from dpzv.errors import InputError
+from dpzv.models.prefix import fingerprint
+from dpzv.models.pretrained import Precision, computing, set_precision
+from dpzv.models.tuning import Mode, tune
+
+log = logging.getLogger("dpzv.backbone")
+
+_GPU_ROWS = 8  # times the rows of a pass on a CPU
+_PROGRESS_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The config's keys of the same names."""
+
+    encoder: str
+    pretrained: str | None = None
+    blocks: int | None = None
+    tune: Mode = "head"
+    top_k: int = 1
+    lora_rank: int = 8
+    precision: Precision = "fp32"
+    image_size: int | None = None
+    micro_batch: int | None = None
+    backpropagated: bool = False  # then tuned weights stay float32, as an optimiser needs
+
+
+class Backbone(nn.Module, ABC):
+    """Samples are [rows, inputs]: a row's pixels or tokens, flat. It is never in training mode."""
+
+    network: nn.Module
+    usual_rows: int  # of a pass that keeps a CPU busy in little memory
+
+    def __init__(self, settings: Settings, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.settings, self.shape, self.inputs = settings, shape, math.prod(shape)
+        self.width = self.micro_batch = 0
+        self.device = torch.device("cpu")
+        self.fingerprint = ""
+
+    @abstractmethod
+    def whole(self, samples: Tensor) -> Tensor:
+        """[rows, width]."""
+
+    @abstractmethod
+    def lower(self, samples: Tensor) -> Tensor:
+        """What enters the last `top_k` blocks, rows first."""
+
+    @abstractmethod
+    def upper(self, samples: Tensor, states: Tensor) -> Tensor:
+        """The rest of `whole`."""
+
+    @abstractmethod
+    def examples(self) -> Tensor:
+        """Three unlike samples, from torch's generator."""
+
+    @abstractmethod
+    def shorten(self, blocks: int) -> int:
+        """Drop all but the first `blocks`, and return how many there were."""
+
+    def blocks(self) -> Sequence[nn.Module] | None:
+        """None leaves it to `find_blocks`."""
+        return None
+
+    def describe(self) -> str:
+        """All but the weights that the output depends on."""
+        return f"{self.shape} {self.settings.precision}"
+
+    def train(self, mode: bool = True) -> Self:
+        """Dropout stays off and batch statistics frozen, so passes differ by the weights alone."""
+        return super().train(False)
+
+    def forward(self, samples: Tensor, states: Tensor | None = None) -> Tensor:
+        """[rows, width] in float32, each row standardised on its own. `states` are `prefix`'s."""
+        with computing(self.device, self.settings.precision):
+            pooled = self.whole(samples) if states is None else self.upper(samples, states)
+        return functional.layer_norm(pooled.float(), pooled.shape[1:])
+
+    @torch.no_grad()
+    def prefix(self, samples: Tensor) -> Tensor | None:
+        """The frozen blocks' output, if there are such blocks below tuned ones."""
+        if self.settings.tune != "top-k":
+            return None
+        with computing(self.device, self.settings.precision):
+            return self.lower(samples)
+
+    def pieces(self, rows: int) -> Iterator[slice]:
+        """Micro-batches. Their sizes depend on the count of rows alone."""
+        due = time.monotonic() + _PROGRESS_SECONDS
+        for first in range(0, rows, self.micro_batch):
+            yield slice(first, first + self.micro_batch)
+            if time.monotonic() > due:
+                log.info("%s is at row %s of %s", self.settings.encoder, f"{first:,}", f"{rows:,}")
+                due = time.monotonic() + _PROGRESS_SECONDS
+
+    def make_ready(self, device: torch.device) -> None:
+        settings = self.settings
+        if settings.blocks and (had := self.shorten(settings.blocks)) < settings.blocks:
+            raise InputError(f"blocks is {settings.blocks}, but the model has only {had}")
+        if not (settings.backpropagated and settings.tune == "full"):
+            set_precision(self.network, settings.precision)
+        start = f"{fingerprint(self.network)} {self.describe()}"
+        self.fingerprint = hashlib.sha256(start.encode()).hexdigest()
+        tune(self.network, settings.tune, settings.top_k, settings.lora_rank, self.blocks())
+        for weight in self.parameters():
+            if weight.requires_grad and settings.backpropagated:
+                weight.data = weight.data.float()
+        self.device = device
+        self.to(device).eval()
+        usual = max(self.usual_rows, 1) * (1 if device.type == "cpu" else _GPU_ROWS)
+        self.micro_batch = settings.micro_batch or usual
+        self.width = self._check(self.examples().to(device))
+
+    @torch.no_grad()
+    def _check(self, examples: Tensor) -> int:
+        """Change one row of two, and see whether the other's output moves. Returns the width."""
+        try:
+            both, first, second = (self(examples[rows]) for rows in ([0, 1], [0, 2], [2, 1]))
+        except Exception as error:
+            raise InputError(
+                f"the model failed on samples of shape {list(self.shape)}: {error!r:.300}. Check "
+                "that it suits this `encoder`, and check `max_tokens` or `image_size`."
+            ) from error
+        if not (_same(both[0], first[0]) and _same(both[1], second[1])):
+            raise InputError(
+                "the model mixes rows, or is random: one row's output changed when another row "
+                "did, which would void the privacy guarantee. Choose another model."
+            )
+        if self.settings.tune == "top-k":
+            self._check_cut(examples[:2], both)
+        return int(both.shape[1])
+
+    def _check_cut(self, samples: Tensor, expected: Tensor) -> None:
+        refusal = InputError('this model cannot be cut into blocks. Set tune to "lora" or "full".')
+        try:
+            found = self(samples, self.prefix(samples))
+        except Exception as error:
+            raise refusal from error
+        if not _same(found, expected):
+            raise refusal
+
+
+def _same(left: Tensor, right: Tensor) -> bool:
+    return torch.allclose(left, right, rtol=1e-6, atol=1e-6)

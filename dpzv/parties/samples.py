@@ -1,0 +1,120 @@
+"""A client's images or text, with the backbone that reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dpzv.data.holding import Holding, Matrix, Preprocessing, Rows
+from dpzv.data.projection import fit_projection
+from dpzv.errors import InputError
+from dpzv.models.backbones import Backbone
+from dpzv.models.prefix import remembered
+
+
+@dataclass(frozen=True)
+class Samples:
+    party: str
+    keys: list[str]
+    values: NDArray[Any]  # [rows, ...]: pixels as bytes, or tokens
+    columns: Holding | None = None  # the rest of a table that has text
+    text_names: Sequence[str] = ()
+
+
+class SampleHolding(Holding):
+    """A frozen backbone is preprocessing, and a row's features are its output.
+
+    Under a tuned one they are the sample itself. A table's other columns follow in both cases.
+    `dry` gives every row the first one's output, which is enough to make a plan.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        backbone: Backbone,
+        components: int | None = None,
+        cache_dir: Path | None = None,
+        dry: bool = False,
+    ) -> None:
+        self.party, self.keys, self.text_names = samples.party, samples.keys, samples.text_names
+        self.backbone = backbone
+        self.tuned = backbone.settings.tune != "head"
+        self._values = samples.values.reshape(len(samples.keys), -1)
+        self._columns = samples.columns
+        self._components = None if self.tuned else components
+        self._cache_dir = cache_dir
+        self._dry = dry
+        self._expected: Rows = np.empty(0, np.int64)
+        self._pooled: Matrix | None = None  # of the expected rows
+
+    @property
+    def notices(self) -> list[str]:
+        return self._columns.notices if self._columns else []
+
+    def expect(self, rows: Rows) -> None:
+        # In the file's order, so that a cached result serves every seed's split.
+        self._expected, self._pooled = np.unique(rows), None
+
+    def release(self) -> None:
+        self._values = self._values[:0].copy()
+
+    def fit(self, rows: Rows) -> Preprocessing:
+        return Preprocessing(
+            columns=self._columns.fit(rows).columns if self._columns else (),
+            projection=fit_projection(self._output(rows), self._components)
+            if self._components
+            else None,
+            backbone=self.backbone.fingerprint,
+        )
+
+    def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:
+        """Pixels that a tuned backbone is to read stay bytes."""
+        if preprocessing.backbone != self.backbone.fingerprint:
+            raise InputError(
+                f"the backbone of client {self.party!r} is not the one that this run began with. "
+                "Set `pretrained` to the same weights, at the same precision and size."
+            )
+        matrix = self._values[rows] if self.tuned else self._output(rows)
+        self.expect(rows[:0])
+        if preprocessing.projection is not None:
+            matrix = preprocessing.projection.apply(matrix)
+        if self._columns is None or not preprocessing.columns:
+            return matrix
+        return np.hstack([matrix, self._columns.encode(preprocessing, rows)], dtype=np.float32)
+
+    def contents(self, preprocessing: Preprocessing, rows: Rows) -> Iterator[bytes]:
+        for first in range(0, len(rows), 1024):
+            yield self._values[rows[first : first + 1024]].tobytes()
+        yield from self._columns.contents(preprocessing, rows) if self._columns else ()
+
+    def raw_width(self, preprocessing: Preprocessing) -> int:
+        return self.backbone.inputs + (
+            self._columns.raw_width(preprocessing) if self._columns else 0
+        )
+
+    def _output(self, rows: Rows) -> Matrix:
+        if self._dry:
+            return self._run(rows[:1]).numpy().repeat(len(rows), axis=0)
+        if not np.isin(rows, self._expected).all():
+            self.expect(rows)
+        if self._pooled is None:
+            key = "pooled", self.backbone.fingerprint, self._values[self._expected].tobytes()
+            self._pooled = remembered(
+                self._cache_dir, key, lambda: self._run(self._expected)
+            ).numpy()
+        return self._pooled[np.searchsorted(self._expected, rows)]
+
+    @torch.no_grad()
+    def _run(self, rows: Rows) -> Tensor:
+        backbone = self.backbone
+        pooled = torch.empty(len(rows), backbone.width)
+        for piece in backbone.pieces(len(rows)):
+            pooled[piece] = backbone(
+                torch.from_numpy(self._values[rows[piece]]).to(backbone.device)
+            )
+        return pooled
