@@ -69,6 +69,7 @@ class Data(Section):
     encoding: str | None = None
     delimiter: str | None = None
     shots: Count | None = None
+    train_rows: Count | None = None
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] | None = None
     validation_rows: Annotated[int, Field(ge=0)] = 1000
     test_rows: Annotated[int, Field(ge=0)] | None = None
@@ -79,6 +80,8 @@ class Data(Section):
             raise ValueError("set either dataset or train, the file of training rows")
         if self.dataset and (self.validation or self.test or self.label or self.classes):
             raise ValueError("a known dataset has its own validation, test, label and classes")
+        if self.shots and self.train_rows:
+            raise ValueError("set shots or train_rows, not both")
         if self.root and not self.dataset:
             raise ValueError("root is the folder of a known dataset, and none is named")
         return self

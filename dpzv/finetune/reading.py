@@ -54,7 +54,7 @@ def read_corpus(config: FinetuneConfig) -> Corpus:
     return Corpus(
         tuple(columns),
         tuple(classes) if label else (),
-        rows["train"],
+        at_most(rows["train"], data.train_rows),
         at_most(rows["validation"], data.validation_rows),
         at_most(rows.get("test", []), data.test_rows),
         stated,

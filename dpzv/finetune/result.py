@@ -86,6 +86,10 @@ def _statement(config: FinetuneConfig, corpus: Corpus, plan: SinglePlan) -> list
             f"Choosing {config.data.shots} rows of each class read the labels, and is outside ε. "
             "The guarantee is for the chosen rows."
         )
+    if config.data.train_rows:
+        lines.append(
+            "The guarantee is for the rows that data.train_rows chose, not for the choice."
+        )
     if not corpus.classes_stated:
         lines.append("The class names were read from the data. State data.classes to avoid that.")
     return lines
