@@ -20,7 +20,7 @@ from dpzv.finetune.job import Job
 from dpzv.finetune.reading import read_corpus
 from dpzv.finetune.recipe import Recipe, draw_up
 from dpzv.finetune.saving import MODEL_FOLDER, save_model
-from dpzv.finetune.training import Training
+from dpzv.finetune.training import Learner, Training
 from dpzv.privacy.lifetime import LifetimeBudget
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
@@ -47,10 +47,14 @@ def finetune(
     resume: bool = False,
     report: Callable[[Progress], None] = ignore,
     corpus: Corpus | None = None,
+    rows: int | None = None,
+    intercept: Callable[[Job, Recipe, Learner], Learner] | None = None,
 ) -> dict[str, Any]:
     """Run, or go on with the run in `out`, and return `result.json`.
 
-    `corpus` takes the place of the config's data.
+    The last three are for audits. `corpus` takes the place of the config's data, and `rows` of its
+    number of training rows in the plan. `intercept` sees the untrained job before anything is
+    charged, and returns the learner that is to be trained.
     """
     require_usable(out, SERVER, resume)
     if (out / RESULT_FILE).exists():
@@ -60,7 +64,8 @@ def finetune(
     corpus = corpus or read_corpus(config)
     with Folder(out, SERVER, resume) as folder:
         record = folder.record(config.lasting_settings())
-        recipe = Recipe(**record["recipe"]) if record else draw_up(config, len(corpus.train))
+        rows = rows or len(corpus.train)
+        recipe = Recipe(**record["recipe"]) if record else draw_up(config, rows)
         plan = recipe.plan
         budget = lifetime_budget(config, plan.neighbours)
         if budget and not record:
@@ -71,6 +76,8 @@ def finetune(
             _require_same(job, record, budget)
         random = SecretRandom(config.privacy.insecure_noise_seed)
         learner = job.learner(recipe, random)
+        if intercept:
+            learner = intercept(job, recipe, learner)
         if not record:
             report(Progress("scoring the untrained model", 0, plan.steps, unspent))
             record = _begin(job, recipe, folder, budget)
