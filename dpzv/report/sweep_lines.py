@@ -1,25 +1,26 @@
 """Which of a sweep's cells share a plot, and which share a line."""
 
+import os
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from dpzv.report.sweep_tables import constant_keys, label, scored_rows
-from dpzv.report.wording import HEADS, Tree
+from dpzv.report.wording import SUFFIXES, Tree
 
 MOST_LINES = 10
-_DATA_KEYS = ("data.dataset", "data.root")
+_DATA_KEYS = ("data.dataset", "data.root", "data.train", "model.name")
 
 
 class Problem(NamedTuple):
-    """The finished cells whose scores can be compared: one data set, and one metric."""
+    """The finished cells whose scores can be compared: one data set, model and metric."""
 
-    dataset: str
+    name: str
     metric: str
     part: str  # "test" or "validation"
     cells: list[Tree]
 
     def spread(self, cell: Tree, head: str) -> Tree | None:
-        found: Tree | None = cell["figures"].get(f"{self.part}{HEADS[head]}_{self.metric}")
+        found: Tree | None = cell["figures"].get(f"{self.part}{SUFFIXES[head]}_{self.metric}")
         return found
 
     @property
@@ -30,9 +31,20 @@ class Problem(NamedTuple):
 def problems(sweep: Tree) -> list[Problem]:
     groups: dict[tuple[str, str], list[Tree]] = {}
     for cell in sweep["cells"]:
-        if cell["counts"]["finished"]:
-            groups.setdefault((cell["dataset"] or "", cell["metric"]), []).append(cell)
+        if cell["counts"]["finished"] and cell["metric"]:
+            groups.setdefault((problem_name(sweep, cell), cell["metric"]), []).append(cell)
     return [Problem(*key, scored_rows(cells), cells) for key, cells in groups.items()]
+
+
+def problem_name(sweep: Tree, cell: Tree) -> str:
+    """A cell's data and model. A path keeps only as much of its end as tells it from the others."""
+    words = []
+    for fact in "dataset", "model":
+        if (name := cell.get(fact)) and os.path.isabs(name):
+            paths = {path for other in sweep["cells"] if os.path.isabs(path := other[fact] or "")}
+            name = os.path.relpath(name, os.path.commonpath(list(map(os.path.dirname, paths))))
+        words.append(name)
+    return ", ".join(filter(None, words))
 
 
 def unsaid(sweep: Tree) -> set[str]:

@@ -5,26 +5,20 @@ from pathlib import Path
 from dpzv.report import markup, sweep_plots
 from dpzv.report import sweep_tables as tables
 from dpzv.report.markup import Html, note, section, tag
+from dpzv.report.sweep_kinds import family
 from dpzv.report.sweep_lines import Problem, lines, problems, unsaid
-from dpzv.report.wording import HEADS, METRICS, Tree, counted
+from dpzv.report.wording import METRICS, Tree, counted
 from dpzv.text import size
 
 _MOST_BARS = 16
-_COVERS = (
-    "A run's ε bounds what any group of clients can learn, from all that they receive in that "
-    "run, about one row's label. Where it protects “labels and features”, it also covers that "
-    "row's features outside the group.",
-    "Not covered: unless a client adds noise of its own, the server sees its uploads in the clear, "
-    "and they can reveal its columns.",
-    "Not covered: metrics, the refit head and its predictions, which IDs are present, timing, and "
-    "a run directory rolled back to an older copy.",
-)
 
 
 def sweep_page(sweep: Tree, folder: Path) -> Html:
     counts, spent, found = sweep["counts"], sweep["spent"], problems(sweep)
-    total = ("none", "some runs are not private")
-    if spent["epsilon"] is not None:
+    total = ("none", "none is known to hold for some runs")
+    if spent["epsilon"] is None and not spent["runs_not_private"]:
+        total = ("two sums", "under different neighbouring relations")
+    elif spent["epsilon"] is not None:
         total = (f"ε = {spent['epsilon']:.4g}", f"δ = {spent['delta']:.3g}, summed")
     rest = f"{counts['failed']:,} failed, {counts['pending']:,} still to run"
     failed = [markup.join([tag("b", which), f": {why}"]) for which, why in tables.failures(sweep)]
@@ -49,8 +43,8 @@ def sweep_page(sweep: Tree, folder: Path) -> Html:
             ),
             section("What tuning spends", markup.points(spent["statement"])),
             section("Failed cells", markup.points(failed)),
-            section("Bytes and memory", *(_costs(sweep, p, len(found) > 1) for p in found)),
-            section("What ε covers", markup.points(_COVERS)),
+            section(family(sweep).costs_title, *(_costs(sweep, p, len(found) > 1) for p in found)),
+            section("What ε covers", markup.points(family(sweep).covers)),
         ],
     )
 
@@ -74,16 +68,17 @@ def _scores(sweep: Tree, problem: Problem) -> Html:
     metric, curved = METRICS[problem.metric], len(problem.epsilons) > 1
     title = metric[0].upper() + metric[1:] + " against ε" * curved
     draw = sweep_plots.against_epsilon if curved else sweep_plots.by_cell
+    part = "head" if family(sweep).has_heads else "model"
     plots = [
-        markup.picture(draw(sweep, [problem], [head]), f"{title}, {head} head")
-        for head in (HEADS if sweep_plots.is_scored(problem) else ())
+        markup.picture(draw(sweep, [problem], [head]), f"{title}, {head} {part}")
+        for head in (family(sweep).plotted if sweep_plots.is_scored(problem) else ())
     ]
     header, rows, left = tables.scores_table(sweep, problem.cells)
     for row, cell in zip(rows, problem.cells, strict=True):
         if "epsilon" not in cell["figures"] or "epsilon_claimed" in cell["figures"]:
             row[left] = tag("mark", row[left])
     return section(
-        f"{title}: {problem.dataset}" if problem.dataset else title,
+        f"{title}: {problem.name}" if problem.name else title,
         markup.panels(plots),
         note(
             "Marks are means over seeds, and whiskers span the lowest to the highest. In the "
@@ -94,22 +89,17 @@ def _scores(sweep: Tree, problem: Problem) -> Html:
 
 
 def _costs(sweep: Tree, problem: Problem, titled: bool) -> Html:
-    hidden = unsaid(sweep)
-    cells, text = problem.cells, "Means over seeds. Bytes are those of training, over all clients."
+    hidden, terms = unsaid(sweep), family(sweep)
+    cells, text, bars_note = problem.cells, terms.costs_note, ""
     if len(problem.epsilons) > 1:
         epsilons = [float(cell["epsilon_asked"]) for cell in cells]
         usual = max(problem.epsilons, key=lambda e: (epsilons.count(e), e == 1))
         cells = [cell for cell, epsilon in zip(cells, epsilons, strict=True) if epsilon == usual]
-        text += f" The bars are for ε = {usual:g}."
-    charted = {"Bytes up": "bytes_up", "Bytes down": "bytes_down"}
+        bars_note = f" The bars are for ε = {usual:g}."
+    charted = terms.charts
     if any(cell["shared_process"] for cell in problem.cells):
-        text += (
-            " On the memory transport, all parties and all earlier runs share one process, so a "
-            "peak there says nothing about a party or a method."
-        )
-    else:
-        charted["Peak memory of the largest client"] = "client_peak_memory_bytes"
-        charted["Peak memory of the server"] = "server_peak_memory_bytes"
+        text += f" {terms.shared_note}"
+        charted = {title: figure for title, figure in charted.items() if "peak" not in figure}
     names = [tables.label(cell, {*hidden, "privacy.epsilon"}) for cell in cells]
     charts = []
     for title, figure in charted.items() if 1 < len(cells) <= _MOST_BARS else ():
@@ -117,9 +107,9 @@ def _costs(sweep: Tree, problem: Problem, titled: bool) -> Html:
         charts.append(markup.bars(title, list(zip(names, means, map(size, means), strict=True))))
     return markup.join(
         [
-            tag("h3", problem.dataset or METRICS[problem.metric]) if titled else "",
-            note(text),
+            tag("h3", problem.name or METRICS[problem.metric]) if titled else "",
+            note(text + bars_note * any(charts)),
             markup.panels(charts),
-            markup.table(*tables.costs_table(problem.cells, hidden)),
+            markup.table(*tables.costs_table(sweep, problem.cells, hidden)),
         ]
     )

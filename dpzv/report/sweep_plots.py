@@ -10,26 +10,28 @@ from matplotlib.lines import Line2D
 
 from dpzv.report import plotting
 from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, caption
+from dpzv.report.sweep_kinds import family
 from dpzv.report.sweep_lines import Problem, lines, problems, unsaid
 from dpzv.report.sweep_tables import label
-from dpzv.report.wording import HEAD_TITLES, HEADS, METRICS, Tree
+from dpzv.report.wording import HEAD_TITLES, METRICS, Tree
 
 FILES = ("epsilon.png", "cells.png")
 _MOST_DOTS = 40
 _MOST_TICKS = 8
 _DASHES = (0, (4, 2))
 _HOLLOW = "hollow: ε does NOT hold"
+_UNTRAINED: dict[str, Any] = {"color": GREY, "linestyle": "-.", "linewidth": 1.1}
 _Key = list[tuple[Artist, str]]
 
 
 def overview(sweep: Tree) -> dict[str, bytes]:
     """PNG files by name, each with a row for each data set and a column for each head."""
     scored = [problem for problem in problems(sweep) if is_scored(problem)]
-    files = {}
+    files, heads = {}, family(sweep).plotted
     if curved := [problem for problem in scored if len(problem.epsilons) > 1]:
-        files["epsilon.png"] = against_epsilon(sweep, curved, list(HEADS))
+        files["epsilon.png"] = against_epsilon(sweep, curved, heads, wide=True)
     if scored:
-        files["cells.png"] = by_cell(sweep, scored, list(HEADS))
+        files["cells.png"] = by_cell(sweep, scored, heads, wide=True)
     return files
 
 
@@ -37,13 +39,16 @@ def is_scored(problem: Problem) -> bool:
     return any(problem.spread(cell, "private") for cell in problem.cells)
 
 
-def against_epsilon(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str]) -> bytes:
+def against_epsilon(
+    sweep: Tree, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
+) -> bytes:
     drawn = [lines(sweep, problem) for problem in shown]
     styles, key = _styles(sweep, shown)
-    wide = len(heads) > 1
+    if any(map(_untrained, shown)):
+        key.append((Line2D([], [], **_UNTRAINED), "untrained"))
     columns = 2 if max(len(text) for _, text in key) <= 26 else 1
     if wide:
-        size = (PANEL[0] * len(heads) + 2.2, max(4.2 * len(shown) + 0.3, 0.27 * len(key)))
+        size = (max(PANEL[0] * len(heads), 6) + 2.2, max(4.2 * len(shown) + 0.3, 0.27 * len(key)))
     else:
         size = (PANEL[0], PANEL[1] + 0.3 + 0.21 * math.ceil(len(key) / columns))
     with plotting.drawing(*size) as figure:
@@ -53,6 +58,8 @@ def against_epsilon(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str])
                 places = _epsilon_axis(axes, problem.epsilons)
                 for name, cells in its_lines.items():
                     _draw_line(axes, problem, head, cells, places, styles[name])
+                for level in _untrained(problem):
+                    axes.axhline(level, **_UNTRAINED)
                 axes.set_title(_title(problem, head, wide))
                 plotting.format_scores(axes.yaxis, problem.metric)
             row[0].set_ylabel(f"{problem.part} {METRICS[problem.metric]}")
@@ -64,8 +71,10 @@ def against_epsilon(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str])
         return plotting.png(figure)
 
 
-def by_cell(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str]) -> bytes:
-    wide, hidden = len(heads) > 1, unsaid(sweep)
+def by_cell(
+    sweep: Tree, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
+) -> bytes:
+    hidden = unsaid(sweep)
     heights = [1.0 + 0.25 * min(len(problem.cells), _MOST_DOTS) for problem in shown]
     longest = max(len(caption(label(cell, hidden))) for p in shown for cell in p.cells)
     with plotting.drawing(3.6 * len(heads) + max(0.07 * longest, 1), sum(heights)) as figure:
@@ -73,12 +82,14 @@ def by_cell(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str]) -> byte
         for row, problem in zip(grid, shown, strict=True):
             cells = problem.cells[:_MOST_DOTS]
             for axes, head in zip(row, heads, strict=True):
-                n = list(HEADS).index(head)
+                n = family(sweep).plotted.index(head)
                 for place, cell in enumerate(cells):
                     if spread := problem.spread(cell, head):
                         axes.hlines(place, spread["min"], spread["max"], COLOURS[n])
                         face = "white" if cell["overclaims"] else COLOURS[n]
                         axes.plot(spread["mean"], place, MARKERS[n], color=COLOURS[n], mfc=face)
+                    if before := problem.spread(cell, "untrained"):
+                        axes.plot(before["mean"], place, "|", color=GREY, markersize=9, mew=1.6)
                 names = [caption(label(cell, hidden)) * (axes is row[0]) for cell in cells]
                 axes.set_yticks(range(len(cells)), names, fontsize=9)
                 part = f" (first {_MOST_DOTS} cells)" * (len(problem.cells) > _MOST_DOTS)
@@ -86,16 +97,23 @@ def by_cell(sweep: Tree, shown: Sequence[Problem], heads: Sequence[str]) -> byte
                 axes.set_ylim(len(cells) - 0.4, -0.6)
                 axes.set_title(_title(problem, head, wide), fontsize=10)
                 plotting.format_scores(axes.xaxis, problem.metric, 4)
-        if any(cell["overclaims"] for problem in shown for cell in problem.cells):
-            figure.supxlabel(_HOLLOW, fontsize=9, color=GREY)
+        remarks = ["grey bar: untrained"] * any(map(_untrained, shown))
+        remarks += [_HOLLOW] * any(c["overclaims"] for problem in shown for c in problem.cells)
+        if remarks:
+            figure.supxlabel("; ".join(remarks), fontsize=9, color=GREY)
         return plotting.png(figure)
 
 
+def _untrained(problem: Problem) -> set[float]:
+    """The untrained model's scores. Each prompt has its own."""
+    return {s["mean"] for cell in problem.cells if (s := problem.spread(cell, "untrained"))}
+
+
 def _title(problem: Problem, head: str, with_data: bool) -> str:
-    title = HEAD_TITLES[head]
-    return (
-        caption(f"{problem.dataset}: {title.lower()}") if with_data and problem.dataset else title
-    )
+    title = HEAD_TITLES.get(head, "Tuned model")
+    if not (with_data and problem.name):
+        return title
+    return caption(f"{problem.name}: {title.lower()}" if head in HEAD_TITLES else problem.name)
 
 
 def _styles(sweep: Tree, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, Any]], _Key]:

@@ -5,11 +5,13 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from dpzv.report.cells import MISSING, format_cell
-from dpzv.report.wording import HEADS, METRICS, Tree, counted, score_with_spread
+from dpzv.report.sweep_kinds import family
+from dpzv.report.wording import HEADS, METRICS, SUFFIXES, Tree, counted, score_with_spread
 
 _SHORT = {
     "privacy.epsilon": "ε",
     "data.dataset": "data set",
+    "model.name": "model",
     "train.directions": "K",
     "privacy.accounting": "accounting",
 }
@@ -72,7 +74,8 @@ def scores_table(sweep: Tree, cells: Sequence[Tree]) -> Table:
     metrics = {cell["metric"] for cell in cells if cell["metric"]}
     header = [*(map(key_name, keys) if keys else ["cell"]), "ε protects", "true ε", "seeds"]
     name = METRICS[next(iter(metrics))] if len(metrics) == 1 else "score"
-    header += [f"{part} {name}, {head}" for head in HEADS]
+    columns = family(sweep).scores if metrics else ()
+    header += [f"{part} {name}, {column}" for column in columns]
     rows = []
     for cell in cells:
         metric, done, seeds = cell["metric"], cell["counts"]["finished"], len(cell["seeds"])
@@ -83,20 +86,16 @@ def scores_table(sweep: Tree, cells: Sequence[Tree]) -> Table:
             + [str(done) if done == seeds else f"{done} of {seeds}"]
             + [
                 named + score_with_spread(cell["figures"].get(f"{part}{suffix}_{metric}"), metric)
-                for suffix in HEADS.values()
+                for suffix in map(SUFFIXES.get, columns)
             ]
         )
     return Table(header, rows, max(len(keys), 1) + 1)
 
 
-def costs_table(cells: Sequence[Tree], unsaid: Collection[str]) -> Table:
-    columns = {
-        "bytes up": ("bytes_up", "bytes"),
-        "bytes down": ("bytes_down", "bytes"),
-        "client's peak": ("client_peak_memory_bytes", "bytes"),
-        "server's peak": ("server_peak_memory_bytes", "bytes"),
-        "training time": ("seconds", "seconds"),
-    }
+def costs_table(sweep: Tree, cells: Sequence[Tree], unsaid: Collection[str]) -> Table:
+    """A figure that no cell has gets no column."""
+    costs = family(sweep).costs.items()
+    columns = {k: v for k, v in costs if any(v[0] in cell["figures"] for cell in cells)}
     rows = [
         [
             label(cell, unsaid),
@@ -128,8 +127,8 @@ def winners_table(sweep: Tree) -> Table:
 def winners_notes(sweep: Tree) -> list[str]:
     notes, missing = [], [w["reason"] for w in sweep["winners"] if w["cell"] is None]
     if len(missing) < len(sweep["winners"]):
-        head = sweep["selection"]["head"]
-        notes.append(f"Winners have the best mean on validation rows, with the {head} head.")
+        head = f", with the {sweep['selection']['head']} head" * family(sweep).has_heads
+        notes.append(f"Winners have the best mean on validation rows{head}.")
     if (alone := sum(w["candidates"] == 1 for w in sweep["winners"])) and len(sweep["winners"]) > 1:
         notes.append(f"Not listed: {counted(alone, 'cell')} that won for want of a rival.")
     if barred := sum(winner["barred"] for winner in sweep["winners"]):

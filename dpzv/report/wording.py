@@ -9,12 +9,14 @@ from dpzv.text import figure
 Tree = Mapping[str, Any]
 
 HEADS = {"private": "", "refit": "_refit"}  # and what each adds to "validation" or "test"
+SUFFIXES = HEADS | {"tuned": "", "untrained": "_untrained"}
 HEAD_TITLES = {"private": "Private head", "refit": "Refit head (not private)"}
 METRICS = {
     "accuracy": "accuracy",
     "auc": "AUC",
     "pr_auc": "PR-AUC",
     "log_loss": "log loss",
+    "perplexity": "perplexity",
     "calibration_error": "calibration error",
     "rmse": "RMSE",
     "mae": "MAE",

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 from dpzv import storage
 from dpzv.cli import app, sweeping
 from dpzv.errors import InputError, RunError
-from dpzv.experiments.sweep import run_sweep, running
+from dpzv.experiments.sweep import run_sweep, running, simulations
 from dpzv.parties.trainer import Trainer
 
 FIXED = '[set]\nnetwork.transport = "memory"\n'
@@ -47,7 +47,7 @@ def scripted(monkeypatch, no_pictures):
                 **{name: {} for name in scores},
             } | outcome(config)
 
-        monkeypatch.setattr(running, "simulate", simulate)
+        monkeypatch.setattr(simulations, "simulate", simulate)
 
     return install
 

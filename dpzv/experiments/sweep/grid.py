@@ -9,24 +9,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dpzv.config import Config, build_config
-from dpzv.config.loading import anchored, key_parts, read_toml
+from dpzv.config.loading import anchored, key_parts, overridden, read_toml
 from dpzv.errors import InputError
+from dpzv.experiments.sweep.commands import choose_kind
+from dpzv.experiments.sweep.kinds import ORIGIN, Kind
 from dpzv.experiments.sweep.spec import (
+    WHOLE_TABLES,
     Settings,
+    Spec,
     Winners,
     combinations,
     dotted,
     nested,
     read_spec,
 )
-from dpzv.runtime.simulation import require_files
 
 _LONGEST_SLUG = 100
-_ORIGIN = "the config"
-_UNKNOWN_KEY = re.compile(rf"^(?:{_ORIGIN}: )?(unknown key .*)$", re.MULTILINE)
-# Where a sweep runs may change between attempts. What it runs may not. A run's name has its seed.
-_FREE = re.compile(r"seed|data\.root|network\.timeout|((server|clients\.[^.]+)\.)?(device|threads)")
+# Building a config may change what a grid gave for these.
+_SETTLED = ("privacy.epsilon", *WHOLE_TABLES)
+_UNKNOWN_KEY = re.compile(rf"^(?:{ORIGIN}: )?(unknown key .*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -36,12 +37,14 @@ class Run:
     seed: Any
     stated: list[str]  # the keys that its own grid sets
     settings: Settings  # its value of every key that any grid sets, fit for JSON
-    config: Config | None
+    config: Any  # of the grid's kind, or None
     problem: str | None  # why it has no config
 
 
 @dataclass(frozen=True)
 class Grid:
+    kind: Kind
+    audited: bool
     base: dict[str, str]  # what all runs share, as text
     keys: list[str]
     per: list[str]
@@ -52,20 +55,28 @@ class Grid:
 class _Base:
     """Later layers win: the base config, [set], a grid, --set."""
 
-    def __init__(self, spec: Path, config: str, fixed: Settings, overrides: Settings) -> None:
-        path = spec.parent / Path(config).expanduser()
+    def __init__(self, spec: Spec, origin: Path, overrides: Settings, first: Settings) -> None:
+        """`first` is any one cell's settings, since a grid may be what names the model."""
+        path, fixed = origin.parent / Path(spec.config).expanduser(), dotted(spec.set)
         tree = read_toml(path)
+        self.kind = choose_kind(spec, origin, tree, fixed | first | overrides)
         # Paths are kept as written, so that a spec can move together with its files.
         shared = dotted(tree) | fixed | overrides
-        self.shared = {key: repr(plain(v)) for key, v in shared.items() if not _FREE.fullmatch(key)}
+        shared.pop("seed", None)  # a run's name has it
+        shared |= {"command": "audit"} if spec.command == "audit" else {}
+        shared |= {"shared_process": True} if spec.shared_process else {}
+        free = self.kind.free.fullmatch
+        self.shared = {key: repr(plain(value)) for key, value in shared.items() if not free(key)}
         self._tree = anchored(tree, path.parent)
-        self._folder, self._fixed, self._overrides = spec.parent, fixed, overrides
+        self._folder, self._fixed, self._overrides = origin.parent, fixed, overrides
 
-    def build(self, settings: Settings) -> Config:
+    def build(self, settings: Settings) -> Any:
         ours = anchored(nested(self._fixed | settings), self._folder)
-        return build_config(self._tree, dotted(ours) | self._overrides, _ORIGIN)
+        tables = (key for key in WHOLE_TABLES if isinstance(settings.get(key), Mapping))
+        tree = overridden(self._tree, dict.fromkeys(tables))  # so that nothing is merged
+        return self.kind.build(tree, dotted(ours, settings) | self._overrides)
 
-    def changes(self, settings: Settings, config: Config) -> Settings:
+    def changes(self, settings: Settings, config: Any) -> Settings:
         """The settings that make a difference, so that two spellings of a cell share a name."""
         needed = dict(settings)
         for key in sorted(settings):
@@ -80,8 +91,8 @@ class _Base:
 
 def expand(path: Path, settings: Mapping[str, Any]) -> Grid:
     spec, overrides = read_spec(path), dotted(settings)
-    base = _Base(path, spec.config, dotted(spec.set), overrides)
     asked = list(combinations(spec, path))
+    base = _Base(spec, path, overrides, asked[0])
     gridded = list(dict.fromkeys(key for each in asked for key in each if key != "seed"))
     keys = [key for key in gridded if key not in overrides]
     runs: dict[str, Run] = {}
@@ -91,14 +102,18 @@ def expand(path: Path, settings: Mapping[str, Any]) -> Grid:
     if not any(run.config for run in runs.values()):
         raise InputError(f"{path}: no cell can run. {next(iter(runs.values())).problem}")
     varying = [key for key in keys if len({repr(run.settings[key]) for run in runs.values()}) > 1]
-    per = [key for key in spec.winners.problem_keys(gridded, varying, path) if key in keys]
-    return Grid(base.shared, keys, per, spec.winners, list(runs.values()))
+    usual = [key for key in base.kind.problem_keys if key in varying]
+    per = [key for key in spec.winners.problem_keys(gridded, usual, path) if key in keys]
+    audited = spec.command == "audit"
+    return Grid(base.kind, audited, base.shared, keys, per, spec.winners, list(runs.values()))
 
 
 def plain(value: Any) -> Any:
     """A TOML value as JSON holds it: `inf` and dates become text, and 1.0 becomes 1."""
     if isinstance(value, list):
         return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
     if isinstance(value, float) and math.isfinite(value):
         return int(value) if value.is_integer() and abs(value) < 1e15 else value
     return value if value is None or isinstance(value, str | int) else str(value)
@@ -108,19 +123,20 @@ def _run(base: _Base, asked: Settings, keys: list[str], origin: Path) -> Run:
     stated = [key for key in asked if key != "seed"]
     try:
         config = base.build(asked)
-        require_files(config)
+        base.kind.require_files(config)
     except InputError as error:
         if unknown := _UNKNOWN_KEY.findall(str(error)):
             raise InputError(f"{origin}: " + "\n".join(unknown)) from None
-        problem, seed = str(error).removeprefix(f"{_ORIGIN}: "), plain(asked.get("seed"))
+        problem, seed = str(error).removeprefix(f"{ORIGIN}: "), plain(asked.get("seed"))
         # The refused 8.0 must not take the name of the valid 8.
         cell = _name({key: asked[key] for key in stated}, repr(asked | {"seed": None}))
         values = {key: plain(asked.get(key)) for key in keys}
         return Run(f"{cell}_seed-{_slug(repr(seed))}", cell, seed, stated, values, None, problem)
     changes = base.changes(asked, config)
     cell, tree = _name({key: changes[key] for key in changes if key != "seed"}), config.model_dump()
-    values = {key: plain(asked[key] if key in asked else _look_up(tree, key)) for key in keys}
-    return Run(f"{cell}_seed-{config.seed}", cell, config.seed, stated, values, config, None)
+    written = {key: value for key, value in asked.items() if key not in _SETTLED}
+    values = {key: plain(written[key] if key in written else _look_up(tree, key)) for key in keys}
+    return Run(f"{cell}_seed-{tree['seed']}", cell, tree["seed"], stated, values, config, None)
 
 
 def _look_up(tree: Any, key: str) -> Any:

@@ -8,14 +8,15 @@ from typing import Any, BinaryIO
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.settings import first_difference
-from dpzv.errors import DpzvError, InputError
+from dpzv.errors import InputError
+from dpzv.experiments.audit.directory import AUDIT_FILE
 from dpzv.experiments.sweep.grid import Grid, Run, expand
+from dpzv.experiments.sweep.kinds import Kind, Report, Row, cause
 from dpzv.experiments.sweep.spending import spending
 from dpzv.experiments.sweep.summary import RUNS_FOLDER, describe_run, summarise
 from dpzv.experiments.sweep.tables import write_tables
-from dpzv.runtime.folder import RESULT_FILE, holds_run
-from dpzv.runtime.progress import Progress, ignore
-from dpzv.runtime.simulation import simulate
+from dpzv.runtime.folder import holds_run
+from dpzv.runtime.progress import ignore
 
 log = logging.getLogger("dpzv.sweep")
 
@@ -30,7 +31,7 @@ def run_sweep(
     settings: Mapping[str, Any] | None = None,
     *,
     announce: Callable[[str], None] = log.info,
-    report: Callable[[Progress], None] = ignore,
+    report: Report = ignore,
 ) -> dict[str, Any]:
     """Run whatever `out` still lacks, and return `sweep.json`.
 
@@ -39,11 +40,12 @@ def run_sweep(
     grid = expand(spec, settings or {})
     with _claim(out):
         _require_same_base(grid, out)
-        rows = {run.name: _found(run, out) for run in grid.runs}
+        rows = {run.name: _found(grid.kind, run, out) for run in grid.runs}
 
         def save() -> dict[str, Any]:
             document = {"name": spec.stem, **summarise(grid, list(rows.values()))}
-            storage.write_json(out / SWEEP_FILE, document | {"spent": spending(_begun(out))}, 0o644)
+            document["spent"] = spending(grid.kind, _begun(grid.kind, out))
+            storage.write_json(out / SWEEP_FILE, document, 0o644)
             return storage.read_json(out / SWEEP_FILE)
 
         save()
@@ -51,7 +53,7 @@ def run_sweep(
             for number, run in enumerate(grid.runs, 1):
                 if rows[run.name]["status"] == "pending":
                     announce(f"run {number} of {len(rows)}: {run.name}")
-                    rows[run.name] = _attempt(run, out, report)
+                    rows[run.name] = _attempt(grid.kind, run, out, report)
                     save()
         finally:
             document = save()
@@ -77,8 +79,8 @@ def _illustrate(document: Mapping[str, Any], out: Path) -> None:
 def _claim(out: Path) -> BinaryIO:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file, not a folder")
-    if holds_run(out, SERVER) or (out / "bench.json").exists():
-        raise InputError(f"{out} holds a single run or a benchmark. Choose another --out.")
+    if holds_run(out, SERVER) or any((out / name).exists() for name in ("bench.json", AUDIT_FILE)):
+        raise InputError(f"{out} holds a single run, audit or benchmark. Choose another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -89,15 +91,17 @@ def _claim(out: Path) -> BinaryIO:
     return held
 
 
-def _begun(out: Path) -> list[Path]:
+def _begun(kind: Kind, out: Path) -> list[Path]:
     """Every run that may have released something, whether or not the grid still holds it."""
-    return [
-        folder for folder in sorted((out / RUNS_FOLDER).glob("*/")) if holds_run(folder, SERVER)
-    ]
+    return [folder for folder in _folders(out) if kind.has_begun(folder)]
+
+
+def _folders(out: Path) -> list[Path]:
+    return sorted((out / RUNS_FOLDER).glob("*/"))
 
 
 def _require_same_base(grid: Grid, out: Path) -> None:
-    if not _begun(out):
+    if not any(holds_run(f, SERVER) or (f / AUDIT_FILE).exists() for f in _folders(out)):
         return
     if not (out / SWEEP_FILE).exists():
         raise InputError(
@@ -114,30 +118,23 @@ def _require_same_base(grid: Grid, out: Path) -> None:
         )
 
 
-def _found(run: Run, out: Path) -> dict[str, Any]:
+def _found(kind: Kind, run: Run, out: Path) -> Row:
     """A run's row before any work is done on it."""
-    path = out / RUNS_FOLDER / run.name / RESULT_FILE
     if run.problem is not None:
-        return _failed(run, run.problem)
+        return _failed(kind, run, run.problem)
     try:
-        return describe_run(run, storage.read_json(path) if path.exists() else None)
+        return describe_run(kind, run, kind.findings(out / RUNS_FOLDER / run.name))
     except Exception as error:
-        return _failed(run, _cause(error))
+        return _failed(kind, run, cause(error))
 
 
-def _attempt(run: Run, out: Path, report: Callable[[Progress], None]) -> dict[str, Any]:
-    assert run.config is not None
-    folder = out / RUNS_FOLDER / run.name
+def _attempt(kind: Kind, run: Run, out: Path, report: Report) -> Row:
     try:
-        return describe_run(run, simulate(run.config, folder, folder.exists(), report))
+        return describe_run(kind, run, kind.run(run.config, out / RUNS_FOLDER / run.name, report))
     except Exception as error:
-        return _failed(run, _cause(error))
+        return _failed(kind, run, cause(error))
 
 
-def _failed(run: Run, cause: str) -> dict[str, Any]:
-    log.warning("run %s failed: %s", run.name, cause)
-    return describe_run(run, None) | {"status": "failed", "error": cause}
-
-
-def _cause(error: Exception) -> str:
-    return str(error) if isinstance(error, DpzvError) else f"{type(error).__name__}: {error}"
+def _failed(kind: Kind, run: Run, why: str) -> Row:
+    log.warning("run %s failed: %s", run.name, why)
+    return describe_run(kind, run, None) | {"status": "failed", "error": why}

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,8 +17,10 @@ from dpzv.errors import InputError
 
 Settings = dict[str, Any]  # by dotted key
 
+# In a grid, these tables are values: each replaces the base config's, and is not merged with it.
+WHOLE_TABLES = ("prompt.label_words",)
+
 _MOST_RUNS = 100_000
-_PROBLEM_KEYS = ("data.dataset", "privacy.epsilon", "method")
 _BARE = re.compile(r"[A-Za-z0-9_-]+")
 
 
@@ -26,14 +28,25 @@ class Winners(Section):
     per: list[str] | None = None
     head: Literal["private", "refit"] = "private"
     metric: (
-        Literal["accuracy", "auc", "pr_auc", "log_loss", "calibration_error", "rmse", "mae", "r2"]
+        Literal[
+            "accuracy",
+            "auc",
+            "pr_auc",
+            "log_loss",
+            "calibration_error",
+            "rmse",
+            "mae",
+            "r2",
+            "perplexity",
+        ]
         | None
     ) = None
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.02
 
-    def problem_keys(self, gridded: list[str], varying: list[str], origin: Path) -> list[str]:
+    def problem_keys(self, gridded: list[str], usual: list[str], origin: Path) -> list[str]:
         """The keys whose values each get a winner of their own."""
         if self.per is None:
-            return [key for key in _PROBLEM_KEYS if key in varying]
+            return usual
         for key in self.per:
             if key not in gridded:
                 nearest = difflib.get_close_matches(key, gridded, 1, 0)
@@ -44,6 +57,8 @@ class Winners(Section):
 
 class Spec(Section):
     config: str
+    command: Literal["simulate", "finetune", "audit"] | None = None
+    shared_process: bool = False
     seeds: Annotated[list[Annotated[int, Field(ge=0, lt=2**63)]], Field(min_length=1)] | None = None
     set: dict[str, Any] = Field(default_factory=dict)
     grid: Any = Field(default_factory=dict)  # checked in `combinations`, for plainer errors
@@ -72,14 +87,14 @@ def combinations(spec: Spec, origin: Path) -> Iterator[Settings]:
         if (count := math.prod(map(len, axes.values()))) > _MOST_RUNS:
             raise InputError(f"{origin}: a grid has {count:,} runs, and the most is {_MOST_RUNS:,}")
         for values in itertools.product(*axes.values()):
-            yield dotted(dict(zip(axes, values, strict=True)))
+            yield dotted(dict(zip(axes, values, strict=True)), WHOLE_TABLES)
 
 
-def dotted(table: Mapping[str, Any]) -> Settings:
+def dotted(table: Mapping[str, Any], whole: Collection[str] = ()) -> Settings:
     """One spelling for each key, whether it was nested, or dotted within quotes."""
 
     def leaves(parts: list[str], value: Any) -> Iterator[tuple[list[str], Any]]:
-        if not isinstance(value, Mapping):
+        if not isinstance(value, Mapping) or ".".join(parts) in whole:
             yield parts, value
             return
         for inner, its_value in value.items():
@@ -107,5 +122,5 @@ def nested(settings: Settings) -> dict[str, Any]:
             table = table.setdefault(section, {})
             if not isinstance(table, dict):
                 raise InputError(f"cannot set {key}: {section!r} is a value, not a section")
-        table[name] = value
+        table[name] = dict(value) if isinstance(value, Mapping) else value
     return tree

@@ -5,20 +5,27 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from dpzv import storage
-from dpzv.config import SERVER
 from dpzv.errors import InputError
-from dpzv.runtime.folder import RESULT_FILE, RUN_FILE
+from dpzv.experiments.sweep.kinds import Cost, Kind
 
 
-def spending(folders: Sequence[Path]) -> dict[str, Any]:
-    costs = [cost for folder in folders if (cost := _cost(folder))]
-    epsilon, delta = math.fsum(c[0] for c in costs), math.fsum(c[1] for c in costs)
-    unbounded = len(folders) - len(costs)
+def spending(kind: Kind, folders: Sequence[Path]) -> dict[str, Any]:
+    """Runs are summed only with those of the same neighbouring relation."""
+    groups: dict[str, list[Cost]] = {}
+    for folder in folders:
+        if cost := _cost(kind, folder):
+            groups.setdefault(cost.neighbours, []).append(cost)
+    sums = {relation: _sum(costs) for relation, costs in groups.items()}
+    unbounded, mixed = len(folders) - sum(map(len, groups.values())), len(sums) > 1
     lines = ["Tuning spends privacy that a single run's ε does not count."]
-    if costs:
-        runs = "1 private run" if len(costs) == 1 else f"{len(costs):,} private runs"
-        lines.append(f"Summed over {runs} begun here, ε = {epsilon:.4g} and δ = {delta:.3g}.")
+    for relation, total in sums.items():
+        runs = "1 private run" if total["runs"] == 1 else f"{total['runs']:,} private runs"
+        lines.append(
+            f"Summed over {runs} begun here, ε = {total['epsilon']:.4g} and "
+            f"δ = {total['delta']:.3g}, under {relation}."
+        )
+    if mixed:
+        lines.append("These sums are for different neighbouring relations, and cannot be added.")
     if unbounded:
         lines.append(
             f"No ε holds for the sweep as a whole, since none is known to hold for {unbounded:,} "
@@ -27,24 +34,30 @@ def spending(folders: Sequence[Path]) -> dict[str, Any]:
     lines.append(
         "Winners are picked on validation metrics that have no noise, so no ε covers that choice."
     )
+    total = {} if mixed else next(iter(sums.values()), _sum([]))
     return {
         "runs": len(folders),
         "runs_not_private": unbounded,
-        "epsilon": None if unbounded else epsilon,
-        "delta": None if unbounded else delta,
-        "epsilon_of_private_runs": epsilon,
-        "delta_of_private_runs": delta,
+        "epsilon": None if unbounded else total.get("epsilon"),
+        "delta": None if unbounded else total.get("delta"),
+        "epsilon_of_private_runs": total.get("epsilon"),
+        "delta_of_private_runs": total.get("delta"),
+        "by_neighbours": sums,
         "statement": lines,
     }
 
 
-def _cost(folder: Path) -> tuple[float, float] | None:
-    """An unfinished run is charged its whole plan. One that cannot be read has no bound."""
+def _sum(costs: Sequence[Cost]) -> dict[str, float]:
+    return {
+        "runs": len(costs),
+        "epsilon": math.fsum(cost.epsilon for cost in costs),
+        "delta": math.fsum(cost.delta for cost in costs),
+    }
+
+
+def _cost(kind: Kind, folder: Path) -> Cost | None:
+    """A run that cannot be read has no bound."""
     try:
-        if (folder / RESULT_FILE).exists():
-            terms = storage.read_json(folder / RESULT_FILE)["privacy"]
-        else:
-            terms = storage.read_json(folder / SERVER / RUN_FILE)["setup"]["terms"]["plan"]
-        return None if terms["epsilon"] is None else (terms["epsilon"], terms["delta"])
-    except (InputError, KeyError):
+        return kind.cost(folder)
+    except (InputError, LookupError, TypeError, ValueError):
         return None

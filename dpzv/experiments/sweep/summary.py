@@ -2,47 +2,29 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from dpzv.config import SERVER
 from dpzv.experiments.sweep.grid import Grid, Run, plain
-
-Row = dict[str, Any]
+from dpzv.experiments.sweep.kinds import Kind, Row
 
 RUNS_FOLDER = "runs"
-_PARTS = ("validation", "validation_refit", "test", "test_refit")
-_LOWER_IS_BETTER = ("rmse", "mae", "log_loss", "calibration_error")
-_FACTS = ("method", "dataset", "epsilon_asked", "protects", "metric", "shared_process")
+LOWER_IS_BETTER = ("rmse", "mae", "log_loss", "perplexity", "calibration_error")
+_FACTS = ("method", "dataset", "model", "epsilon_asked", "protects", "metric", "shared_process")
 
 
-def describe_run(run: Run, result: Mapping[str, Any] | None) -> Row:
+def describe_run(kind: Kind, run: Run, findings: Row | None) -> Row:
     row: Row = {
         "name": run.name,
         "cell": run.cell,
         "folder": f"{RUNS_FOLDER}/{run.name}",
         "seed": run.seed,
-        "status": "pending" if result is None else "finished",
+        "status": "pending" if findings is None else "finished",
         "error": None,
         **dict.fromkeys(_FACTS),
         "figures": {},
     }
-    if config := run.config:
-        row |= {
-            "method": config.method,
-            "dataset": config.data.dataset,
-            "epsilon_asked": plain(config.privacy.epsilon),
-            "shared_process": config.network.transport == "memory",
-        }
-    if result is None:
-        return row
-    privacy, classes = result["privacy"], len(result["task"]["classes"] or ())
-    return row | {
-        "method": result["method"],
-        "protects": "nothing" if privacy["epsilon"] is None else privacy["protects"],
-        "metric": {0: "rmse", 2: "auc"}.get(classes, "accuracy"),
-        "figures": _figures(result),
-    }
+    return row | (plain(kind.facts(run.config)) if run.config else {}) | (findings or {})
 
 
 def summarise(grid: Grid, rows: Sequence[Row]) -> dict[str, Any]:
@@ -52,6 +34,8 @@ def summarise(grid: Grid, rows: Sequence[Row]) -> dict[str, Any]:
         members.setdefault(run.cell, (run, []))[1].append(row)
     cells = [_cell(run, its_rows) for run, its_rows in members.values()]
     return {
+        "kind": grid.kind.family,
+        "audited": grid.audited,
         "base": grid.base,
         "keys": grid.keys,
         "counts": _counts(rows),
@@ -59,23 +43,6 @@ def summarise(grid: Grid, rows: Sequence[Row]) -> dict[str, Any]:
         "selection": {"per": grid.per, "head": grid.winners.head},
         "winners": _winners(grid, cells),
         "runs": rows,
-    }
-
-
-def _figures(result: Mapping[str, Any]) -> dict[str, float | None]:
-    server = result["parties"][SERVER]
-    clients = [party for name, party in result["parties"].items() if name != SERVER]
-    peaks = [party["peak_memory_bytes"] for party in clients if party["peak_memory_bytes"]]
-    return {f"{part}_{name}": value for part in _PARTS for name, value in result[part].items()} | {
-        "epsilon": result["privacy"]["epsilon"],
-        "epsilon_claimed": result["privacy"]["epsilon_claimed"],
-        "delta": result["privacy"]["delta"],
-        "bytes_up": server["bytes_received"],
-        "bytes_down": server["bytes_sent"],
-        "client_peak_memory_bytes": max(peaks, default=None),
-        "server_peak_memory_bytes": server["peak_memory_bytes"],
-        "staleness": result["staleness"]["mean"],
-        "seconds": result["train_seconds"],
     }
 
 
@@ -134,7 +101,7 @@ def _winner(grid: Grid, cells: Sequence[Row]) -> Row:
     # A cell that spends more than its ε would beat those that keep to it, and for that reason.
     kept = {cell["epsilon_asked"] for cell in scored if not cell["overclaims"]}
     rivals = [cell for cell in scored if not (cell["overclaims"] and cell["epsilon_asked"] in kept)]
-    sign = 1 if metric in _LOWER_IS_BETTER else -1
+    sign = 1 if metric in LOWER_IS_BETTER else -1
     best = min(rivals, key=lambda cell: sign * cell["figures"][figure]["mean"], default=None)
     reason = None
     if not any(name.startswith("validation") for cell in cells for name in cell["figures"]):

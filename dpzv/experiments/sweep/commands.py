@@ -1,0 +1,37 @@
+"""Which command a spec repeats. Each is imported only if it is chosen."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from dpzv.errors import InputError
+from dpzv.experiments.sweep.kinds import Kind
+from dpzv.experiments.sweep.spec import Settings, Spec
+from dpzv.finetune.config import is_finetune
+
+
+def choose_kind(spec: Spec, origin: Path, tree: Mapping[str, Any], settings: Settings) -> Kind:
+    """`tree` is the base config, and `settings` are all that one cell sets on top of it."""
+    kind: Kind
+    command = "finetune" if is_finetune(tree, settings) else "simulate"
+    if spec.command not in (None, "audit", command):
+        raise InputError(
+            f'{origin}: command is "{spec.command}", but {spec.config} is a config for {command}. '
+            "A fine-tuning config is one that sets model.name."
+        )
+    if command == "finetune":
+        from dpzv.experiments.sweep.finetunings import Finetunings
+
+        if spec.winners.head == "refit":
+            raise InputError(f"{origin}: fine-tuning has no refit head. Remove winners.head.")
+        kind = Finetunings(spec.shared_process)
+    else:
+        from dpzv.experiments.sweep.simulations import Simulations
+
+        if spec.shared_process:
+            raise InputError(
+                f"{origin}: shared_process is for fine-tuning. Vertical runs share a process "
+                'under network.transport = "memory".'
+            )
+        kind = Simulations()
+    return kind
