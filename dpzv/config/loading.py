@@ -24,6 +24,7 @@ _PATHS = (
     "data.validation",
     "data.test",
     "model.cache_dir",
+    "audit.secrets_file",
     "privacy.ledger",
     "server.data",
     "server.test_data",

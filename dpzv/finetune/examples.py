@@ -17,7 +17,7 @@ from dpzv.finetune.corpus import Row
 from dpzv.finetune.prompts import Prompter, label_tokens, opening_tokens, tokenise
 
 _CHUNK_ROWS = 1024
-_LENGTH_STEP = 4
+_LENGTH_STEP = 8
 _USUAL_MOST = 512
 
 

@@ -2,9 +2,9 @@
 
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import pandas
 
@@ -23,42 +23,67 @@ from dpzv.text import quote
 log = logging.getLogger("dpzv.finetune")
 
 _VALIDATION_FRACTION = 0.1
+_PARTS = ("train", "validation", "test")
+_JSON_LINES = (".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 def read_corpus(config: FinetuneConfig) -> Corpus:
-    data, task = config.data, config.chosen_task
+    data = config.data
+    paths = {part: Path(name) for part in _PARTS if (name := getattr(data, part))}
+    for part, path in paths.items():
+        if not path.is_file():
+            raise InputError(f"data.{part}: the file {path} does not exist")
+    unlabelled = config.chosen_task == "next-token" and not (data.dataset or data.text)
+    if unlabelled and _suffix(paths["train"]) not in (*_JSON_LINES, *_TABLES):
+        lines = {part: _lines(path, data.encoding).values() for part, path in paths.items()}
+        whole = _corpus(["text"], [], {p: [Row((t,)) for t in texts] for p, texts in lines.items()})
+    elif data.dataset:
+        whole = _from_tables(config, _open_known(data))
+    else:
+        whole = _from_tables(config, {part: _open(path, data) for part, path in paths.items()})
+    train, validation = whole.train, whole.validation
+    if data.validation is None:
+        default = KNOWN[data.dataset].validation_fraction if data.dataset else _VALIDATION_FRACTION
+        fraction = default if data.validation_fraction is None else data.validation_fraction
+        train, validation = hold_out(train, fraction)
+    if data.shots:
+        train = shots(train, whole.classes, data.shots, config.seed)
+    if not train:
+        raise InputError(f"{data.train or data.dataset} leaves no rows for training")
+    return replace(
+        whole,
+        train=at_most(train, data.train_rows),
+        validation=at_most(validation, data.validation_rows),
+        test=at_most(whole.test, data.test_rows),
+    )
+
+
+def _corpus(
+    columns: Sequence[str], classes: Sequence[str], rows: Mapping[str, list[Row]]
+) -> Corpus:
+    train, validation, test = (rows.get(part, []) for part in _PARTS)
+    return Corpus(tuple(columns), tuple(classes), train, validation, test)
+
+
+def _from_tables(config: FinetuneConfig, opened: Mapping[str, tables.Table]) -> Corpus:
+    data, task, first = config.data, config.chosen_task, opened["train"]
     known = KNOWN[data.dataset] if data.dataset else None
-    opened = _open_known(data) if known else _open_own(data, task == "next-token")
     label = None if task == "next-token" else known.label if known else data.label
     if task == "prompt":
         columns, classes = template_columns(config.template), list(config.label_words)
     else:
-        columns = data.text or (known.text if known else _only_text(opened["train"], data.label))
+        columns = data.text or list(known.text if known else _only_text(first, data.label))
         classes = list(known.label_words) if known else data.classes or []
     if len(columns) > 2 and task == "classifier":
         raise InputError("data.text: a classifier reads one text column, or a pair")
-    if label is not None and opened["train"].require(label) in map(opened["train"].find, columns):
+    if label is not None and first.require(label) in map(first.find, columns):
         raise InputError(f"the label column {quote(label)} cannot also be read as text")
     stated = label is None or bool(classes)
     if label is not None and not classes:
-        classes = list(tables.read_labels(opened["train"], label, None, None).classes)
+        classes = list(tables.read_labels(first, label, None, None).classes)
     rows = {part: _rows(table, columns, label, classes) for part, table in opened.items()}
-    if "validation" not in rows:
-        default = known.validation_fraction if known else _VALIDATION_FRACTION
-        fraction = default if data.validation_fraction is None else data.validation_fraction
-        rows["train"], rows["validation"] = hold_out(rows["train"], fraction)
-    if data.shots:
-        rows["train"] = shots(rows["train"], classes, data.shots, config.seed)
-    if not rows["train"]:
-        raise InputError(f"{opened['train'].origin} leaves no rows for training")
-    return Corpus(
-        tuple(columns),
-        tuple(classes) if label else (),
-        at_most(rows["train"], data.train_rows),
-        at_most(rows["validation"], data.validation_rows),
-        at_most(rows.get("test", []), data.test_rows),
-        stated,
-    )
+    return replace(_corpus(columns, classes if label else [], rows), classes_stated=stated)
 
 
 def _open_known(data: Data) -> dict[str, tables.Table]:
@@ -82,26 +107,20 @@ def _open_known(data: Data) -> dict[str, tables.Table]:
     return opened
 
 
-def _open_own(data: Data, unlabelled: bool) -> dict[str, tables.Table]:
-    dialect = tables.Dialect(encoding=data.encoding, delimiter=data.delimiter)
-    opened = {}
-    for part in "train", "validation", "test":
-        if (name := getattr(data, part)) is None:
-            continue
-        if not (path := Path(name)).is_file():
-            raise InputError(f"data.{part}: the file {path} does not exist")
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-        source: Any = path
-        if suffix in (".jsonl", ".ndjson"):
-            source = _json_lines(path, data.encoding)
-        elif unlabelled and not data.text and suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
-            source = pandas.DataFrame({"text": list(_lines(path, data.encoding).values())})
-        try:
-            opened[part] = tables.read_table(SERVER, source, None, dialect)
-        except InputError as error:
-            raise InputError(str(error).replace("DataFrame", f"file {path}", 1)) from error
-        opened[part].origin = opened[part].source.path = str(path)
-    return opened
+def _open(path: Path, data: Data) -> tables.Table:
+    if _suffix(path) not in _JSON_LINES:
+        dialect = tables.Dialect(encoding=data.encoding, delimiter=data.delimiter)
+        return tables.read_table(SERVER, path, None, dialect)
+    try:
+        table = tables.read_table(SERVER, _json_lines(path, data.encoding), None)
+    except InputError as error:
+        raise InputError(str(error).replace("DataFrame", f"file {path}", 1)) from error
+    table.origin = table.source.path = str(path)
+    return table
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _lines(path: Path, encoding: str | None) -> dict[int, str]:

@@ -81,6 +81,7 @@ def finetune(
         if not record:
             report(Progress("scoring the untrained model", 0, plan.steps, unspent))
             record = _begin(job, recipe, folder, budget)
+        storage.write_bytes(out / CONFIG_FILE, to_toml(config).encode(), 0o644)
         with closing(Releases(folder.path, record["run"], {STEPS: plan.steps}, False)) as releases:
             training = Training(learner, plan, releases, random, folder.path / CHECKPOINT_FILE)
             training.run(_Observer(job, training, plan, releases, folder.path, report))
@@ -107,7 +108,6 @@ def _begin(
         Releases(folder.path, run, {STEPS: recipe.plan.steps}, create=True).close()
         start = {"kind": "start", "format_version": storage.FORMAT_VERSION}
         storage.write_bytes(folder.path / METRICS_FILE, json.dumps(start).encode() + b"\n")
-    storage.write_bytes(folder.out / CONFIG_FILE, to_toml(job.config).encode(), 0o644)
     return record
 
 

@@ -47,7 +47,7 @@ class ZerothOrder:
             self._descent = LayeredDescent(self._layered, recipe.rate, plan.steps)
         self._clip: AdaptiveClip | None = None
         if recipe.adaptive:
-            norms = self._slopes(plan.steps, "probes", range(probes)).norm(dim=1)
+            norms = self.slopes(plan.steps, "probes", range(probes)).norm(dim=1)
             start = norms.nan_to_num(0.0, 0.0).mean().clamp(min=1e-6).item()
             self._clip = AdaptiveClip(start, plan.noise.multiplier / plan.divisor)
 
@@ -56,7 +56,7 @@ class ZerothOrder:
         return self._recipe.plan.noise.clip if self._clip is None else self._clip.norm.item()
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        slopes = self._slopes(step, "train", rows)
+        slopes = self.slopes(step, "train", rows)
         bounded = slopes if self._clip is None else self._clip.rows(slopes)
         return self._mechanism.sum(bounded) / self._recipe.plan.divisor
 
@@ -79,7 +79,7 @@ class ZerothOrder:
     def restored(self, updates: int) -> None:
         self._descent.count = updates
 
-    def _slopes(self, step: int, part: str, rows: Sequence[int]) -> Tensor:
+    def slopes(self, step: int, part: str, rows: Sequence[int]) -> Tensor:
         """[rows, K] on the CPU: (loss₊ − loss₋) / 2λ."""
         if not rows:
             return torch.zeros(0, self._recipe.directions)

@@ -1,6 +1,7 @@
 """The frozen plan of one party that trains on its own records."""
 
 import math
+from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
@@ -72,22 +73,27 @@ class SinglePlan(Record):
 
     def calibrated(self, epsilon: float) -> "SinglePlan":
         """This plan, with the least noise for which all its steps are (ε, δ)-DP."""
-
-        def with_noise(multiplier: float) -> SinglePlan:
-            noise = Noise(clip=self.noise.clip, multiplier=multiplier)
-            return self.model_copy(update={"noise": noise})
-
-        def events(multiplier: float) -> list[Event]:
-            return with_noise(multiplier).events(self.steps)
-
-        (event,) = events(1.0)
-        mu = accounting.gaussian_mu(epsilon, self.delta)
-        guess = max(event.rate * math.sqrt(event.count) / mu, 0.7)
-        multiplier = least_noise(events, guess, epsilon, self.delta, self.neighbours)
-        true = accounting.epsilon(events(multiplier), self.delta, neighbours=self.neighbours)
-        return with_noise(multiplier).model_copy(update={"epsilon": true})
+        unit = self.model_copy(update={"noise": Noise(multiplier=1.0)})
+        (event,) = unit.events(self.steps)
+        multiplier, true = _calibrate(event, epsilon, self.delta, self.neighbours)
+        noise = Noise(clip=self.noise.clip, multiplier=multiplier)
+        return self.model_copy(update={"noise": noise, "epsilon": true})
 
     @property
     def _schedule(self) -> Schedule:
         batches = math.ceil(self.rows / self.batch_size)
         return Schedule(rows=self.rows, batches=batches, steps=self.steps, seed=self.seed)
+
+
+@lru_cache(maxsize=64)
+def _calibrate(
+    event: Event, epsilon: float, delta: float, neighbours: Neighbours
+) -> tuple[float, float]:
+    """The multiplier for `event`, and the ε that it gives."""
+
+    def events(multiplier: float) -> list[Event]:
+        return [event.model_copy(update={"noise_multiplier": multiplier})]
+
+    guess = max(event.rate * math.sqrt(event.count) / accounting.gaussian_mu(epsilon, delta), 0.7)
+    multiplier = least_noise(events, guess, epsilon, delta, neighbours)
+    return multiplier, accounting.epsilon(events(multiplier), delta, neighbours=neighbours)

@@ -80,7 +80,7 @@ def _turns(first: int, directions: int, width: int, device: torch.device) -> Ten
 
 def _expand(octets: NDArray[np.uint8], device: torch.device) -> Tensor:
     """[..., n] bytes to [..., 8n] signs. Only the bits travel to the device."""
-    indices = torch.from_numpy(octets.astype(np.int32)).to(device)
+    indices = torch.from_numpy(octets.copy()).to(device).int()
     return torch.embedding(_byte_table(device), indices).flatten(-2)
 
 
