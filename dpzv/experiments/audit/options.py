@@ -53,12 +53,13 @@ class Options(Section):
     methods: Annotated[Several[str], AfterValidator(_methods)] | None = None
     epsilons: Several[Epsilon] | None = None
     known_labels: Annotated[int, Field(ge=4, le=2000)] = 100
+    label_rows: Annotated[int, Field(ge=100, lt=2**31)] = 20_000
     most_replies: Count = 4000
     directions: Several[Width] | None = None
     widths: Several[Width] | None = None
     upload_epsilons: Several[Epsilon] | None = None
     known_rows: Annotated[int, Field(ge=4, le=2000)] = 100
-    rows: Annotated[int, Field(ge=100, le=20_000)] = 1600
+    feature_rows: Annotated[int, Field(ge=100, le=20_000)] = 1600
 
     def asks_for(self, part: str) -> bool:
         return part in self.parts or (part in (REPLIES, HEAD) and "bound" in self.parts)

@@ -1,0 +1,95 @@
+"""Joining uploads whose directions are secret and change with every step.
+
+An upload is nearly linear in its rows' features: Y = X·W, with a W of its own. The server knows
+neither factor. But batches overlap from epoch to epoch, so alternating least squares finds X up to
+one linear map, which a few known rows then fix.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_POWER_STEPS = 16
+_FEWEST_SWEEPS, _MOST_SWEEPS = 8, 40
+_PROGRESS = 0.9  # sweeps go on while each shrinks the misfit to this share
+_FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-5  # a measurement's variance, where its size is 1
+
+
+class View(NamedTuple):
+    rows: Tensor  # [n] distinct
+    values: Tensor  # [n, measurements]
+
+
+def shared_factors(views: Sequence[View], rows: int, rank: int) -> Tensor:
+    """[rows, rank], with about the inner products that the rows' features have."""
+    views = [View(view.rows, _scaled(view.values)) for view in views]
+    present = torch.zeros(rows, len(views))
+    for number, view in enumerate(views):
+        present[view.rows, number] = 1
+    factors, noise = _spectral_start(views, rows, rank), _FIRST_NOISE
+    rank = factors.shape[1]
+    identity, entries = torch.eye(rank), sum(view.values.numel() for view in views)
+    for sweep in range(1, _MOST_SWEEPS + 1):
+        factors = _whitened(factors)
+        grams, pulls, misfit = torch.zeros(len(views), rank, rank), torch.zeros(rows, rank), 0.0
+        for number, (members, values) in enumerate(views):
+            inputs = factors[members]
+            inputs, values = inputs - inputs.mean(0), values - values.mean(0)
+            gram = torch.addmm(identity, inputs.T, inputs, beta=noise * rank)
+            weights = _solve(gram, inputs.T @ values)
+            residual = values - inputs @ weights
+            misfit += float(residual.square().sum())
+            grams[number] = weights @ weights.T
+            pulls[members] += residual @ weights.T + factors[members] @ grams[number]
+        earlier, noise = noise, max(misfit / entries, _LEAST_NOISE)
+        metric = grams.sum(0)
+        floor = noise + 1e-6 * float(metric.trace()) / len(views)  # keeps float32 solvable
+        systems = (present @ grams.flatten(1)).view(rows, rank, rank).add_(identity, alpha=floor)
+        factors = _solve(systems, pulls[..., None])[..., 0]
+        if sweep >= _FEWEST_SWEEPS and noise > _PROGRESS * earlier:
+            break
+    sizes, axes = torch.linalg.eigh(metric)
+    scaled: Tensor = factors @ axes * sizes.clamp(min=0).sqrt()
+    return scaled
+
+
+def _solve(systems: Tensor, sides: Tensor) -> Tensor:
+    """Symmetric positive systems. One that rounding has spoilt gives zeros."""
+    return torch.cholesky_solve(sides, torch.linalg.cholesky_ex(systems).L).nan_to_num_(0, 0, 0)
+
+
+def _scaled(values: Tensor) -> Tensor:
+    values = values.nan_to_num(0, 0, 0)
+    return values / (values - values.mean(0)).square().mean().sqrt().clamp(min=1e-12)
+
+
+def _spectral_start(views: Sequence[View], rows: int, rank: int) -> Tensor:
+    """The vectors that lie in the most views' spans, by power iteration.
+
+    Spans rather than values: else one batch's share of a strong factor outweighs a weak factor.
+    """
+    spans = [View(view.rows, _span(view.values)) for view in views]
+    basis = torch.randn(rows, min(rank, rows - 1), generator=torch.Generator().manual_seed(0))
+    for _ in range(_POWER_STEPS):
+        product = torch.zeros_like(basis)
+        for members, span in spans:
+            product[members] += span @ (span.T @ basis[members])
+        basis = torch.linalg.qr(product).Q
+    return basis
+
+
+def _span(values: Tensor) -> Tensor:
+    """Nearly orthonormal columns. Those that only rounding has filled stay near zero."""
+    values = values - values.mean(0)
+    sizes, axes = torch.linalg.eigh(values.T @ values)
+    span: Tensor = values @ axes / (sizes.clamp(min=0) + 1e-3 * sizes.mean() + 1e-12).sqrt()
+    return span
+
+
+def _whitened(factors: Tensor) -> Tensor:
+    basis = torch.linalg.qr(functional.pad(factors, (1, 0), value=1.0)).Q
+    whitened: Tensor = basis[:, 1:] * len(factors) ** 0.5
+    return whitened

@@ -1,0 +1,43 @@
+import functools
+
+import pytest
+
+from dpzv.experiments.audit.vertical import audit_vertical
+from dpzv.parties import recipe
+from dpzv.privacy.randomness import SecretRandom
+
+# The seed makes a test repeat. The claim stands under it, though a run would disown its ε.
+QUICK = {"privacy.epsilon": 1.0, "privacy.insecure_noise_seed": 0, "head.steps": 20}
+
+
+# Most runs here have the same plan, and finding its noise takes longer than they do.
+_calibrate = functools.cache(recipe.calibrate)
+
+
+@pytest.fixture
+def run_audit(federation, tmp_path, monkeypatch):
+    """The audit of the small federation, in a new directory each time, and with no page."""
+    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+    monkeypatch.setattr("dpzv.report.writing.write_report", lambda out: None)
+    monkeypatch.setattr(recipe, "calibrate", _calibrate)
+    folders = (tmp_path / f"audit{number}" for number in range(100))
+
+    def run(settings, config=federation):
+        return audit_vertical(config, QUICK | settings, next(folders))
+
+    return run
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """Ways to break the real mechanism, by name."""
+    normal = SecretRandom.normal
+    return {
+        "none": lambda: None,
+        "a tenth of the noise": lambda: monkeypatch.setattr(
+            SecretRandom, "normal", lambda self, count: normal(self, count) / 10
+        ),
+        "no clipping": lambda: monkeypatch.setattr(
+            "dpzv.privacy.clipping._scales", lambda norms, clip: norms.isfinite().double()
+        ),
+    }
