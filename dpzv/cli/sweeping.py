@@ -1,8 +1,9 @@
 """`dpzv sweep` and `dpzv report`."""
 
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,10 +20,11 @@ def sweep(
         bool, typer.Option("--resume", help="Insist that --out exists. A sweep always resumes.")
     ] = False,
 ) -> None:
-    """Run a grid of settings times seeds, and pick winners on validation rows."""
+    """Repeat simulate, finetune or audit over a grid times seeds, and compare the cells."""
     from dpzv.config import parse_settings
     from dpzv.experiments.sweep import run_sweep
     from dpzv.report import sweep_tables as tables
+    from dpzv.report.sweep_audits import refutations
 
     show_logs()
     if resume and not out.exists():
@@ -36,16 +38,35 @@ def sweep(
             report=progress,
         )
     say("")
-    say_table(*tables.scores_table(done, done["cells"]))
+    if done["kind"] == "finetune" or not done["audited"]:
+        say_table(*tables.scores_table(done, done["cells"]))
     say(*tables.winners_notes(done), "")
     if (winners := tables.winners_table(done)).rows:
         say_table(*winners)
+    if done["audited"]:
+        _show_audits(done)
     say(*done["spent"]["statement"], f"The sweep is in {out}, with report.html")
+    problems = refutations(done)
     if failed := done["counts"]["failed"]:
-        causes = "".join(f"\n- {which}: {why}" for which, why in tables.failures(done))
-        raise RunError(
-            f"{failed} of {len(done['runs'])} runs failed. The same command retries them.{causes}"
+        problems.append(
+            f"{failed} of {len(done['runs'])} runs failed. The same command retries them."
         )
+        problems += [f"- {which}: {why}" for which, why in tables.failures(done)]
+    if problems:
+        raise RunError("\n".join(problems))
+
+
+def _show_audits(done: Mapping[str, Any]) -> None:
+    from dpzv.report import sweep_audits as audits
+
+    if (table := audits.audits_table(done)).rows:
+        say_table(*table)
+    for group in done["variance"]:
+        lines = audits.conclusions(done, group) + audits.limits(group)
+        say(f"{audits.group_title(done, group)}:", *(f"- {line}" for line in lines), "")
+        if (table := audits.regression_table(group)).rows:
+            say_table(*table)
+    say(done["caveat"])
 
 
 def report(

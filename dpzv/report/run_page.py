@@ -26,7 +26,7 @@ def run_page(result: Tree, folder: Path) -> Html:
         f"Method {result['method']}, on {rows.format_map(result['rows'])}. "
         f"Training took {format_cell(result['train_seconds'], 'seconds')}.",
         [
-            *_alarms(result["privacy"]),
+            *alarms(result["privacy"]),
             _headline(result, part, metric),
             _guarantee(result),
             _scores(result, control, part),
@@ -41,7 +41,7 @@ def run_page(result: Tree, folder: Path) -> Html:
     )
 
 
-def _alarms(privacy: Tree) -> list[Html]:
+def alarms(privacy: Tree) -> list[Html]:
     true, claimed, lines = privacy["epsilon"], privacy.get("epsilon_claimed"), []
     if true is None:
         why = privacy.get("not_private_because") or "no ε holds"
@@ -86,6 +86,10 @@ def _guarantee(result: Tree) -> Html:
             f"The uploads of {', '.join(exposed)} hold enough measurements to reveal their "
             "columns to the server exactly."
         )
+    return section("The guarantee", markup.points(lines), events_table(privacy))
+
+
+def events_table(privacy: Tree) -> Html:
     events = [
         [
             e.get("name", MISSING),
@@ -96,12 +100,8 @@ def _guarantee(result: Tree) -> Html:
         for e in privacy["events"]
     ]
     legend = "Each row bore at most these Gaussian releases. Rate 1 means no credit for sampling."
-    return section(
-        "The guarantee",
-        markup.points(lines),
-        markup.table(["release", "noise multiplier", "count per row", "sampling rate"], events),
-        note(legend if events else ""),
-    )
+    header = ["release", "noise multiplier", "count per row", "sampling rate"]
+    return markup.join([markup.table(header, events), note(legend if events else "")])
 
 
 def _rivals(result: Tree) -> dict[str, Tree]:

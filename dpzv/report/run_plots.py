@@ -39,7 +39,13 @@ def read_log(path: Path) -> tuple[list[Tree], Curve]:
     return [evaluations[step] for step in sorted(evaluations)], curve
 
 
-def validation_plot(evaluations: Sequence[Tree], x: str, metric: str, frozen: float | None) -> Html:
+def validation_plot(
+    evaluations: Sequence[Tree],
+    x: str,
+    metric: str,
+    frozen: float | None,
+    steps: str = "steps of each client",
+) -> Html:
     """Against `x`, "step" or "bytes". `frozen` is the control's score."""
     pairs = ((row.get(x), (row.get("validation") or {}).get(metric)) for row in evaluations)
     curve = [(at, value) for at, value in pairs if at is not None and value is not None]
@@ -53,7 +59,7 @@ def validation_plot(evaluations: Sequence[Tree], x: str, metric: str, frozen: fl
         if frozen is not None:
             axes.axhline(frozen, color=GREY, linestyle="--", label="frozen control, at its end")
             axes.legend()
-        axes.set(title=title, xlim=(0, None), xlabel="steps of each client")
+        axes.set(title=title, xlim=(0, None), xlabel=steps)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
         if x == "bytes":
             axes.set_xlabel("bytes of training, both ways, all clients")

@@ -5,8 +5,10 @@ from pathlib import Path
 from dpzv.report import markup, sweep_plots
 from dpzv.report import sweep_tables as tables
 from dpzv.report.markup import Html, note, section, tag
+from dpzv.report.sweep_audits import refutations
 from dpzv.report.sweep_kinds import family
 from dpzv.report.sweep_lines import Problem, lines, problems, unsaid
+from dpzv.report.sweep_variance import audit_sections
 from dpzv.report.wording import METRICS, Tree, counted
 from dpzv.text import size
 
@@ -27,6 +29,7 @@ def sweep_page(sweep: Tree, folder: Path) -> Html:
         sweep["name"],
         f"A grid over {', '.join([*sweep['keys'], 'seeds'])}.",
         [
+            *map(markup.alarm, refutations(sweep)),
             *_alarms(sweep),
             markup.cards(
                 [
@@ -35,6 +38,7 @@ def sweep_page(sweep: Tree, folder: Path) -> Html:
                     ("Privacy of all runs together", *total),
                 ]
             ),
+            *audit_sections(sweep),
             *(_scores(sweep, problem) for problem in found),
             section(
                 "Winners",

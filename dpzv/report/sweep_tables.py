@@ -136,7 +136,8 @@ def winners_notes(sweep: Tree) -> list[str]:
     for reason in dict.fromkeys(missing):
         where = f" in {counted(missing.count(reason), 'group')}" * (len(sweep["winners"]) > 1)
         notes.append(f"No winner{where}: {reason}.")
-    return notes or ["No winner: no run has finished."]
+    # Runs that finish and have no winner at all are vertical audits, which score nothing.
+    return notes or ["No winner: no run has finished."] * (not sweep["counts"]["finished"])
 
 
 def failures(sweep: Tree) -> list[tuple[str, str]]:

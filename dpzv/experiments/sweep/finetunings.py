@@ -9,7 +9,6 @@ from typing import Any
 
 from dpzv import storage
 from dpzv.config import SERVER
-from dpzv.config.loading import to_toml
 from dpzv.errors import InputError
 from dpzv.experiments.sweep.kinds import ORIGIN, Cost, Report, Row
 from dpzv.experiments.sweep.launching import launch
@@ -56,7 +55,12 @@ class Finetunings:
         return holds_run(folder, SERVER)
 
     def run(self, config: FinetuneConfig, folder: Path, report: Report) -> Row:
-        launch("finetune", to_toml(config), folder, report, self.shared_process)
+        if self.shared_process:
+            from dpzv.finetune.running import finetune
+
+            finetune(config, folder, folder.exists(), report)
+        else:
+            launch(config, folder, report)
         return self._findings(storage.read_json(folder / RESULT_FILE))
 
     def findings(self, folder: Path) -> Row | None:

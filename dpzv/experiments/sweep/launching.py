@@ -1,4 +1,4 @@
-"""One run in a process of its own, whose peak memory is that run's alone."""
+"""One fine-tuning run in a process of its own, whose peak memory is that run's alone."""
 
 import json
 import logging
@@ -10,19 +10,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from dpzv import storage
+from dpzv.config.loading import to_toml
 from dpzv.errors import RunError
 from dpzv.experiments.sweep.kinds import Report
+from dpzv.finetune.config import FinetuneConfig
 from dpzv.runtime.progress import Progress
 
 _GRACE_SECONDS = 60.0  # a large model's checkpoint takes long to write
 
 
-def launch(command: str, config: str, folder: Path, report: Report, shared_process: bool) -> None:
-    """Return once `command` has finished in `folder`. `config` is TOML with absolute paths."""
-    if shared_process:
-        from dpzv.experiments.sweep.worker import execute
-
-        return execute(command, config, folder, report)
+def launch(config: FinetuneConfig, folder: Path, report: Report) -> None:
+    """Return once the run in `folder` has finished."""
     reading, writing = os.pipe()
     with open(reading, "rb") as events:
         try:
@@ -40,7 +38,7 @@ def launch(command: str, config: str, folder: Path, report: Report, shared_proce
         failure = None
         try:
             with suppress(OSError):  # it is dead, which its status will show
-                job = [command, config, str(folder.absolute())]
+                job = [to_toml(config), str(folder.absolute())]
                 storage.append(process.stdin, json.dumps(job).encode() + b"\n")
             for line in events:
                 match json.loads(line) if line.endswith(b"\n") else None:

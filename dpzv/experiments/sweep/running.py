@@ -35,7 +35,8 @@ def run_sweep(
 ) -> dict[str, Any]:
     """Run whatever `out` still lacks, and return `sweep.json`.
 
-    A run that fails raises nothing: it is recorded, and counted in `counts["failed"]`.
+    A run that fails raises nothing: it is recorded, and counted in `counts["failed"]`. Nor
+    does an audit that refutes its claim: it is listed in `refuted`.
     """
     grid = expand(spec, settings or {})
     with _claim(out):
@@ -44,7 +45,10 @@ def run_sweep(
 
         def save() -> dict[str, Any]:
             document = {"name": spec.stem, **summarise(grid, list(rows.values()))}
-            document["spent"] = spending(grid.kind, _begun(grid.kind, out))
+            begun = _begun(grid.kind, out)
+            document["spent"] = spending(grid.kind, begun)
+            if grid.audited:
+                document |= _audit_findings(grid, document, begun)
             storage.write_json(out / SWEEP_FILE, document, 0o644)
             return storage.read_json(out / SWEEP_FILE)
 
@@ -60,6 +64,15 @@ def run_sweep(
             write_tables(document, out)
         _illustrate(document, out)
         return document
+
+
+def _audit_findings(grid: Grid, document: Row, begun: list[Path]) -> Row:
+    from dpzv.experiments.audit.verdict import CAVEAT
+    from dpzv.experiments.sweep.audits import refutations
+    from dpzv.experiments.sweep.variance import privacy_variance
+
+    variance = privacy_variance(grid, document["cells"], document["runs"])
+    return {"refuted": refutations(begun), "variance": variance, "caveat": CAVEAT}
 
 
 def _illustrate(document: Mapping[str, Any], out: Path) -> None:

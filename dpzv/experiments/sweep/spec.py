@@ -41,7 +41,7 @@ class Winners(Section):
         ]
         | None
     ) = None
-    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.02
+    tolerance: Annotated[float, Field(ge=0, le=1)] = 0.1
 
     def problem_keys(self, gridded: list[str], usual: list[str], origin: Path) -> list[str]:
         """The keys whose values each get a winner of their own."""

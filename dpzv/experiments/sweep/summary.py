@@ -22,6 +22,7 @@ def describe_run(kind: Kind, run: Run, findings: Row | None) -> Row:
         "status": "pending" if findings is None else "finished",
         "error": None,
         **dict.fromkeys(_FACTS),
+        "verdict": None,
         "figures": {},
     }
     return row | (plain(kind.facts(run.config)) if run.config else {}) | (findings or {})
@@ -65,7 +66,7 @@ def _cell(run: Run, rows: Sequence[Row]) -> Row:
         "counts": _counts(rows),
         **{fact: (finished or rows)[0][fact] for fact in _FACTS},
         "overclaims": any(map(_overclaims, finished)),
-        "figures": {name: _spread(found) for name, found in values.items()},
+        "figures": {name: spread(found) for name, found in values.items()},
     }
 
 
@@ -75,7 +76,7 @@ def _overclaims(row: Row) -> bool:
     return (math.inf if true is None else float(true)) > float(row["epsilon_asked"]) * 1.001
 
 
-def _spread(values: Sequence[float]) -> dict[str, float | None]:
+def spread(values: Sequence[float]) -> dict[str, float | None]:
     return {
         "mean": float(statistics.mean(values)),
         "std": statistics.stdev(values) if len(values) > 1 else None,
@@ -88,7 +89,7 @@ def _spread(values: Sequence[float]) -> dict[str, float | None]:
 def _winners(grid: Grid, cells: Sequence[Row]) -> list[Row]:
     groups: dict[str, list[Row]] = {}
     for cell in cells:
-        if cell["counts"]["finished"]:
+        if cell["counts"]["finished"] and cell["metric"]:
             groups.setdefault(repr([cell["settings"][key] for key in grid.per]), []).append(cell)
     return [_winner(grid, group) for group in groups.values()]
 

@@ -16,6 +16,7 @@ def write_tables(sweep: Mapping[str, Any], out: Path) -> None:
     runs = [
         {"cell": run["cell"], **settings[run["cell"]]}
         | {key: run[key] for key in ("seed", "status", "error", "folder", *_FACTS)}
+        | ({"verdict": run["verdict"]} if sweep["audited"] else {})
         | run["figures"]
         for run in sweep["runs"]
     ]

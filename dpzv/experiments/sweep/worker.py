@@ -1,11 +1,10 @@
-"""The process of one run. It reports in JSON lines, and stops when its standard input closes."""
+"""The process of one fine-tuning run. It reports in JSON lines, and stops when its input closes."""
 
 import json
 import logging
 import os
 import signal
 import sys
-import tempfile
 import threading
 import tomllib
 from contextlib import suppress
@@ -13,28 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from dpzv import storage
-from dpzv.experiments.sweep.kinds import Report, cause
-from dpzv.finetune.config import build_finetune, is_finetune
+from dpzv.experiments.sweep.kinds import cause
+from dpzv.finetune.config import build_finetune
+from dpzv.finetune.running import finetune
 from dpzv.runtime.process import Interrupted, interruptible
-
-log = logging.getLogger("dpzv.sweep")
-
-
-def execute(command: str, config: str, folder: Path, report: Report) -> None:
-    tree = tomllib.loads(config)
-    if command == "finetune":
-        from dpzv.finetune.running import finetune
-
-        finetune(build_finetune(tree), folder, folder.exists(), report)
-        return
-    if is_finetune(tree):
-        from dpzv.experiments.audit.language import audit_language as audit
-    else:
-        from dpzv.experiments.audit.vertical import audit_vertical as audit
-    with tempfile.TemporaryDirectory() as scratch:
-        path = Path(scratch) / f"{folder.name}.toml"
-        storage.write_bytes(path, config.encode())
-        audit(path, {}, folder, log.info, report)
 
 
 class _Sweep(logging.Handler):
@@ -61,9 +42,10 @@ def main() -> int:
     logging.getLogger("dpzv").setLevel(logging.INFO)
     try:
         with interruptible():
-            command, config, folder = json.loads(sys.stdin.buffer.readline())
+            text, name = json.loads(sys.stdin.buffer.readline())
             threading.Thread(target=_watch, daemon=True).start()
-            execute(command, config, Path(folder), lambda step: sweep.tell("progress", *step))
+            config, folder = build_finetune(tomllib.loads(text)), Path(name)
+            finetune(config, folder, folder.exists(), lambda step: sweep.tell("progress", *step))
     except Interrupted as signal_name:
         sweep.tell("error", f"it was stopped by {signal_name}")
     except Exception as error:
