@@ -78,6 +78,7 @@ def test_scores_that_tell_nothing_give_nothing_even_if_the_coins_are_sorted(blan
 def test_only_the_extreme_scores_are_guessed():
     scores, coins = [5, -9, 0, 7, -1, 1, 9], [0, 0, 1, 1, 1, 0, 1]
     assert [lower_bound(scores, coins, n, 0.9, 0).correct for n in (1, 2, 3, 5)] == [1, 2, 3, 3]
+    assert [lower_bound(scores, coins, 3, 0.9, 0, tails).correct for tails in (0, 3)] == [2, 1]
     for guesses in 0, 8:
         with pytest.raises(ValueError, match="do not fit"):
             lower_bound(scores, coins, guesses, 0.9, 0)

@@ -123,4 +123,5 @@ def test_what_was_measured_outlives_an_interruption(federation, tmp_path, run_au
         audit_vertical(federation, settings, tmp_path / "out", announce)
     audit = json.loads((tmp_path / "out" / "audit.json").read_text())
     assert list(audit["bounds"]) == ["replies"]
+    assert not audit["complete"]
     assert "stopped before" in audit["skipped"]["labels"]

@@ -46,12 +46,17 @@ def confidence_each(confidence: float, bounds: int) -> float:
 
 
 def lower_bound(
-    scores: ArrayLike, coins: ArrayLike, guesses: int, confidence: float, delta: float
+    scores: ArrayLike,
+    coins: ArrayLike,
+    guesses: int,
+    confidence: float,
+    delta: float,
+    tails: int | None = None,
 ) -> Bound:
-    """Guess heads for the highest `scores` [canaries] and tails for the lowest, half each.
+    """Guess heads for the highest `scores` [canaries] and tails for the lowest.
 
-    The scores must come from the run's releases alone, and `guesses` must be fixed before they
-    are seen. A score that is NaN tells nothing.
+    `tails` of the guesses are tails, by default half. The scores must come from the run's releases
+    alone, and both counts must be fixed before they are seen. A score that is NaN tells nothing.
     """
     values, truth = np.asarray(scores, np.float64), np.asarray(coins, bool)
     if values.ndim != 1 or values.shape != truth.shape or not 0 < guesses <= len(values):
@@ -60,8 +65,9 @@ def lower_bound(
     values = np.where(np.isnan(values), np.median(known) if len(known) else 0.0, values)
     # Ties fall at random, lest the order of the canaries give their coins away.
     order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
-    tails = guesses // 2
-    correct = int((~truth[order[:tails]]).sum() + truth[order[tails - guesses :]].sum())
+    tails = guesses // 2 if tails is None else min(max(tails, 0), guesses)
+    lowest, highest = order[:tails], order[len(order) - (guesses - tails) :]
+    correct = int((~truth[lowest]).sum() + truth[highest].sum())
     return Bound(
         canaries=len(values),
         guesses=guesses,

@@ -63,6 +63,7 @@ def audit_vertical(
                 LABELS: leaks.get(LABELS),
                 FEATURES: leaks.get(FEATURES),
                 "skipped": skipped | missing,
+                "complete": not missing,
             }
             claim, delta = _claim(config, setup), config.privacy.delta
             lines = findings(fields)
