@@ -21,7 +21,7 @@ class LanguageOptions(Section):
 
     parts: Several[_Part] = Field(default=["bound", "secrets"])
     confidence: Confidence = 0.95
-    canaries: Annotated[int, Field(ge=2, le=20_000)] | None = None
+    canaries: Annotated[int, Field(ge=2, le=100_000)] | None = None
     guesses: Count | None = None
     secrets: _Few = 8
     secrets_file: Name | None = None
