@@ -70,12 +70,14 @@ def _show_audits(done: Mapping[str, Any]) -> None:
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run, a sweep or a benchmark.")],
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A run, sweep, audit or benchmark.")
+    ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: DIR/report.html.")
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page. It must stay with the server."""
+    """Write one self-contained HTML page. It must stay with whoever holds the labels."""
     from dpzv.report.writing import write_report
 
-    say(f"Wrote {write_report(folder, out)}. It holds metrics: keep it from the clients.")
+    say(f"Wrote {write_report(folder, out)}. No ε covers its metrics: do not pass it on.")

@@ -35,6 +35,7 @@ def finetune_page(result: Tree, folder: Path) -> Html:
             _costs(result),
             _config(folder / CONFIG_FILE),
         ],
+        markup.KEEP_WITH_DATA,
     )
 
 

@@ -10,10 +10,11 @@ from dpzv.text import printable
 # Should escaping ever fail, the browser still runs and fetches nothing.
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _UNBROKEN = 40  # characters: a longer cell may wrap
-_KEEP = (
+KEEP_WITH_SERVER = (
     "This page holds label-dependent metrics, which no ε covers. "
     "It must stay with the server: do not show it to a client."
 )
+KEEP_WITH_DATA = "This page holds scores that no ε covers. It must stay with the training data."
 
 
 class Html(str):
@@ -30,7 +31,9 @@ def tag(name: str, *children: str, css: str = "", style: str = "") -> Html:
     return Html(f"<{name}{attributes}>{join(children)}</{name}>")
 
 
-def document(kind: str, title: str, subtitle: str, sections: Iterable[Html]) -> Html:
+def document(
+    kind: str, title: str, subtitle: str, sections: Iterable[Html], keep: str = KEEP_WITH_SERVER
+) -> Html:
     sheet = resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8")
     header = tag("header", tag("p", f"dpzv {kind}", css="kind"), tag("h1", title), note(subtitle))
     return Html(
@@ -38,7 +41,7 @@ def document(kind: str, title: str, subtitle: str, sections: Iterable[Html]) -> 
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"{tag('title', title)}<style>{sheet}</style></head>\n"
-        f"{tag('body', tag('main', header, tag('p', _KEEP, css='keep'), *sections))}</html>\n"
+        f"{tag('body', tag('main', header, tag('p', keep, css='keep'), *sections))}</html>\n"
     )
 
 

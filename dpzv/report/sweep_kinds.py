@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dpzv.report.markup import KEEP_WITH_DATA, KEEP_WITH_SERVER
 from dpzv.report.wording import Tree
 
 
@@ -14,6 +15,7 @@ class Family(NamedTuple):
     costs_note: str
     shared_note: str
     covers: tuple[str, ...]
+    keep: str
 
     @property
     def has_heads(self) -> bool:
@@ -51,6 +53,7 @@ _VERTICAL = Family(
         "Not covered: metrics, the refit head and its predictions, which IDs are present, timing, "
         "and a run directory rolled back to an older copy.",
     ),
+    keep=KEEP_WITH_SERVER,
 )
 _FINETUNE = Family(
     scores=("tuned", "untrained"),
@@ -75,6 +78,7 @@ _FINETUNE = Family(
         "Not covered: the validation and test rows, every score, the choice of rows by "
         "data.shots, cached states, and timing.",
     ),
+    keep=KEEP_WITH_DATA,
 )
 
 

@@ -50,6 +50,7 @@ def sweep_page(sweep: Tree, folder: Path) -> Html:
             section(family(sweep).costs_title, *(_costs(sweep, p, len(found) > 1) for p in found)),
             section("What ε covers", markup.points(family(sweep).covers)),
         ],
+        family(sweep).keep,
     )
 
 

@@ -1,6 +1,7 @@
 """A sweep's scores with their spread: against ε, or cell by cell where ε does not vary."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ def by_cell(
 ) -> bytes:
     hidden = unsaid(sweep)
     heights = [1.0 + 0.25 * min(len(problem.cells), _MOST_DOTS) for problem in shown]
-    longest = max(len(caption(label(cell, hidden))) for p in shown for cell in p.cells)
+    longest = max(len(_brief(label(cell, hidden))) for p in shown for cell in p.cells)
     with plotting.drawing(3.6 * len(heads) + max(0.07 * longest, 1), sum(heights)) as figure:
         grid = figure.subplots(len(shown), len(heads), squeeze=False, height_ratios=heights)
         for row, problem in zip(grid, shown, strict=True):
@@ -90,7 +91,7 @@ def by_cell(
                         axes.plot(spread["mean"], place, MARKERS[n], color=COLOURS[n], mfc=face)
                     if before := problem.spread(cell, "untrained"):
                         axes.plot(before["mean"], place, "|", color=GREY, markersize=9, mew=1.6)
-                names = [caption(label(cell, hidden)) * (axes is row[0]) for cell in cells]
+                names = [_brief(label(cell, hidden)) * (axes is row[0]) for cell in cells]
                 axes.set_yticks(range(len(cells)), names, fontsize=9)
                 part = f" (first {_MOST_DOTS} cells)" * (len(problem.cells) > _MOST_DOTS)
                 axes.set_xlabel(f"{problem.part} {METRICS[problem.metric]}{part}")
@@ -102,6 +103,14 @@ def by_cell(
         if remarks:
             figure.supxlabel("; ".join(remarks), fontsize=9, color=GREY)
         return plotting.png(figure)
+
+
+def _brief(name: str) -> str:
+    """A label that would lose its middle gives up its keys' sections first."""
+    if caption(name) != name:
+        name = re.sub(r"\b(data|model|privacy|prompt|train)\.(?=\w+ = )", "", name)
+        name = name.replace(" = ", "=")
+    return caption(name)
 
 
 def _untrained(problem: Problem) -> set[float]:
@@ -137,7 +146,7 @@ def _styles(sweep: Tree, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, 
         for n, name in enumerate(cells)
     }
     names = list(dict.fromkeys(name for problem in shown for name in lines(sweep, problem)[0]))
-    key: _Key = [(Line2D([], [], **styles[name]), name) for name in names]
+    key: _Key = [(Line2D([], [], **styles[name]), _brief(name)) for name in names]
     if mixed and weaker.intersection(names):
         key.append((Line2D([], [], color=GREY, linestyle=_DASHES), "dashed: ε for labels only"))
     if any(cell["overclaims"] for name in names for cell in cells[name]):

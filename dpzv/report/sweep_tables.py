@@ -26,6 +26,8 @@ class Table(NamedTuple):
 def setting(value: Any) -> str:
     if value is None:
         return "default"
+    if isinstance(value, dict):
+        return " / ".join(f"{key}: {setting(inner)}" for key, inner in value.items())
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

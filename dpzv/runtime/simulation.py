@@ -1,16 +1,9 @@
 """Simulation on one machine: start a process for each party, and end them all if one fails."""
 
-import json
 import logging
 import os
 import queue
-import signal
-import subprocess
-import sys
-import threading
-import time
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +12,7 @@ from dpzv.config import SERVER, Config
 from dpzv.config.loading import to_toml
 from dpzv.errors import InputError, RunError
 from dpzv.runtime.budget import require_room
+from dpzv.runtime.children import Child, Event, cause_of_failure, end, log_again
 from dpzv.runtime.deployment import require_clients
 from dpzv.runtime.folder import RESULT_FILE, Folder, holds_run, require_usable
 from dpzv.runtime.process import thread_share
@@ -27,7 +21,7 @@ from dpzv.runtime.progress import Progress, ignore
 log = logging.getLogger("dpzv.launcher")
 
 _GRACE_SECONDS = 5.0
-_Events = queue.SimpleQueue[tuple[str, dict[str, Any]]]
+_Events = queue.SimpleQueue[tuple[str, Event]]
 
 
 def simulate(
@@ -44,16 +38,16 @@ def simulate(
     with Folder(out, SERVER, resume):  # so that a crash at any moment can be resumed
         pass
     events: _Events = queue.SimpleQueue()
-    processes: dict[str, subprocess.Popen[bytes]] = {}
+    processes: dict[str, Child] = {}
     job = {"config": to_toml(config), "out": str(out.absolute()), "resume": resume}
     try:
         for party in (SERVER, *config.client_names):
             threads = config.party(party).threads or thread_share(len(config.client_names) + 1)
             processes[party] = _start(party, threads, events)
-            _send(processes[party], job)
+            processes[party].send(job)
         _supervise(processes, events, report, config.network.on_lost == "continue")
     finally:
-        _end(list(processes.values()))
+        end(processes.values(), _GRACE_SECONDS)
     return storage.read_json(out / RESULT_FILE)
 
 
@@ -84,41 +78,17 @@ def require_files(config: Config) -> None:
                 raise InputError(f"{section}.{key}: the file {path} does not exist")
 
 
-def _start(party: str, threads: int, events: _Events) -> "subprocess.Popen[bytes]":
-    reading, writing = os.pipe()
+def _start(party: str, threads: int, events: _Events) -> Child:
     limits = dict.fromkeys(
         ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)
     )
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-m", "dpzv.runtime.worker", party, str(writing)],
-        stdin=subprocess.PIPE,
-        bufsize=0,
-        pass_fds=[writing],
-        env=os.environ | limits | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-        start_new_session=True,  # Ctrl-C reaches the launcher alone, which ends them in order
-    )
-    os.close(writing)
-    log.info("started %s as process %s", party, process.pid)
-
-    def relay() -> None:
-        with open(reading, "rb") as lines:
-            for line in lines:
-                with suppress(ValueError):  # a killed process may leave half a line
-                    events.put((party, json.loads(line)))
-        events.put((party, {"event": "exit", "status": process.wait()}))
-
-    threading.Thread(target=relay, daemon=True).start()
-    return process
-
-
-def _send(process: "subprocess.Popen[bytes]", value: Any) -> None:
-    assert process.stdin is not None
-    with suppress(OSError):  # its death arrives as an event
-        storage.append(process.stdin, json.dumps(value).encode() + b"\n")
+    child = Child("dpzv.runtime.worker", [party], limits, lambda event: events.put((party, event)))
+    log.info("started %s as process %s", party, child.process.pid)
+    return child
 
 
 def _supervise(
-    processes: dict[str, "subprocess.Popen[bytes]"],
+    processes: dict[str, Child],
     events: _Events,
     report: Callable[[Progress], None],
     survives_losses: bool,
@@ -129,13 +99,13 @@ def _supervise(
         party, event = events.get()
         match event:
             case {"event": "log"}:
-                logging.getLogger(event["name"]).log(event["level"], "%s", event["text"])
+                log_again(event)
             case {"event": "progress"}:
                 training = True
                 report(Progress(*event["progress"]))
             case {"event": "port"}:
                 for client in processes.keys() - {SERVER}:
-                    _send(processes[client], event["port"])
+                    processes[client].send(event["port"])
             case {"event": "exit", "status": 0}:
                 if party == SERVER:
                     return
@@ -145,31 +115,10 @@ def _supervise(
                 named = repr(party) in event["text"]
                 raise InputError(event["text"] if named else f"party {party!r}: {event['text']}")
             case _ if party not in echoes:
-                why = f"party {party!r} failed: {event.get('text') or _death(event['status'])}"
+                why = f"party {party!r} failed: {cause_of_failure(event)}"
                 if party == SERVER or not (survives_losses and training):
                     raise RunError(
                         f"{why}. The others were stopped; --resume goes on with the run."
                     )
                 log.warning("%s", why)
                 echoes.add(party)
-
-
-def _death(status: int) -> str:
-    if status > 0:
-        return f"it exited with status {status}"
-    return f"it was killed by signal {-status} ({signal.Signals(-status).name})"
-
-
-def _end(processes: list["subprocess.Popen[bytes]"]) -> None:
-    """SIGTERM lets each write its checkpoint; one that does not end in time is killed."""
-    for process in processes:
-        process.terminate()
-    deadline = time.monotonic() + _GRACE_SECONDS
-    for process in processes:
-        try:
-            process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait(_GRACE_SECONDS)
-        assert process.stdin is not None
-        process.stdin.close()

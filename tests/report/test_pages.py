@@ -1,8 +1,11 @@
+import csv
 import json
 import shutil
 from html.parser import HTMLParser
 
 import pytest
+import tiny
+import tomli_w
 from federations import write_federation
 
 from dpzv import storage
@@ -19,11 +22,11 @@ AWKWARD = '_<script>"x"</script> $\\nope{$ & 銀行'
 class Page(HTMLParser):
     """Parsing checks that the page runs nothing, fetches nothing, and says where it must stay."""
 
-    def __init__(self, path):
+    def __init__(self, path, keeper="the server"):
         super().__init__()
         self.text, self.pictures, self.widths, self.alarms = "", [], [], 0
         self.feed(path.read_text(encoding="utf-8"))
-        assert "must stay with the server" in self.text
+        assert f"must stay with {keeper}" in self.text
         assert "url(" not in self.text
 
     def handle_starttag(self, tag, attributes):
@@ -194,3 +197,57 @@ def test_bad_input_is_refused_with_its_cause(run, tmp_path):
     refused("is damaged.*lacks 'test'", run)
     (run / "result.json").unlink()
     refused("has not finished", run)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    """A real sweep of one fine-tuning run, whose template and a class's name are awkward."""
+    folder = tmp_path_factory.mktemp("tuned")
+    tiny.save(folder / "model", layers=1)
+    words = [(word, AWKWARD) for word in tiny.GOOD] + [(word, "no") for word in tiny.BAD]
+    with (folder / "rows.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([("text", "label"), *words])
+    config = {
+        "model": {"name": "model"},
+        "data": {"train": "rows.csv", "validation": "rows.csv", "label": "label"},
+        "prompt": {"template": "<b> {text} {mask}", "label_words": {"no": "dull", AWKWARD: "fine"}},
+        "train": {"steps": 4, "directions": 2},
+    }
+    (folder / "base.toml").write_text(tomli_w.dumps(config), encoding="utf-8")
+    (folder / "spec.toml").write_text('config = "base.toml"\nshared_process = true')
+    run_sweep(folder / "spec.toml", folder / "out")
+    return folder / "out"
+
+
+def test_a_fine_tuning_runs_page_gives_its_scores_plan_and_text(tuned):
+    (folder,) = (tuned / "runs").iterdir()
+    result = storage.read_json(folder / "result.json")
+    page = Page(write_report(folder), "the training data")
+    (event,) = result["privacy"]["events"]
+    for text in (
+        *(f"{result[part]['log_loss']:.4f}" for part in ("validation", "validation_untrained")),
+        *result["privacy"]["statement"],
+        f"{event['noise_multiplier']:.5g}",
+        f"{AWKWARD}|fine",
+        "<b> {text} {mask}",
+        "train.directions|2",
+    ):
+        assert text in page.text
+    assert page.pictures == [f"Validation {m} against steps" for m in ("accuracy", "log loss")]
+
+
+def test_a_fine_tuning_sweeps_page_has_nothing_of_vertical_training(tuned):
+    page = Page(tuned / "report.html", "the training data")
+    assert "validation accuracy, untrained" in page.text
+    assert not [word for word in ("refit", "client", "bytes up") if word in page.text]
+    assert page.pictures == ["Accuracy, tuned model"]
+
+
+def test_a_sweep_stored_without_its_kind_is_vertical(sweep, tmp_path):
+    pages = []
+    for stored in sweep, {key: sweep[key] for key in sweep.keys() - {"kind", "audited"}}:
+        storage.write_json(tmp_path / "sweep.json", stored)
+        pages.append(write_report(tmp_path).read_text())
+        for cell in sweep["cells"]:
+            cell.pop("model", None)
+    assert pages[0] == pages[1]

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from dpzv.errors import DpzvError
 from dpzv.runtime.progress import Progress
 
 Row = dict[str, Any]
@@ -53,8 +52,3 @@ class Kind(Protocol):
 
     def cost(self, folder: Path) -> Cost | None:
         """An unfinished run is charged its whole plan. None means that no ε holds."""
-
-
-def cause(error: Exception) -> str:
-    """Why a run failed."""
-    return str(error) if isinstance(error, DpzvError) else f"{type(error).__name__}: {error}"

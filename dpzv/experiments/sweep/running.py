@@ -8,10 +8,10 @@ from typing import Any, BinaryIO
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.settings import first_difference
-from dpzv.errors import InputError
+from dpzv.errors import DpzvError, InputError
 from dpzv.experiments.audit.directory import AUDIT_FILE
 from dpzv.experiments.sweep.grid import Grid, Run, expand
-from dpzv.experiments.sweep.kinds import Kind, Report, Row, cause
+from dpzv.experiments.sweep.kinds import Kind, Report, Row
 from dpzv.experiments.sweep.spending import spending
 from dpzv.experiments.sweep.summary import RUNS_FOLDER, describe_run, summarise
 from dpzv.experiments.sweep.tables import write_tables
@@ -138,16 +138,20 @@ def _found(kind: Kind, run: Run, out: Path) -> Row:
     try:
         return describe_run(kind, run, kind.findings(out / RUNS_FOLDER / run.name))
     except Exception as error:
-        return _failed(kind, run, cause(error))
+        return _failed(kind, run, _cause(error))
 
 
 def _attempt(kind: Kind, run: Run, out: Path, report: Report) -> Row:
     try:
         return describe_run(kind, run, kind.run(run.config, out / RUNS_FOLDER / run.name, report))
     except Exception as error:
-        return _failed(kind, run, cause(error))
+        return _failed(kind, run, _cause(error))
 
 
 def _failed(kind: Kind, run: Run, why: str) -> Row:
     log.warning("run %s failed: %s", run.name, why)
     return describe_run(kind, run, None) | {"status": "failed", "error": why}
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, DpzvError) else f"{type(error).__name__}: {error}"
