@@ -1,6 +1,6 @@
 """What a sweep of audits found, as plain text for the terminal and the page alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from dpzv.report.cells import MISSING
 from dpzv.report.sweep_lines import problem_name
@@ -85,36 +85,34 @@ def conclusions(sweep: Tree, group: Tree) -> list[str]:
     return [_variation(group), _control(group), *_recommendation(sweep, group)]
 
 
+def _short(measures: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(MEASURES[name].partition(",")[0] for name in measures))
+
+
 def _variation(group: Tree) -> str:
-    runs = f"{counted(group['runs'], 'run')} of {counted(len(group['cells']), 'config')}"
-    ratios = {name: m for name, m in group["measures"].items() if not name.startswith("lift")}
-    if group["all_zero"]:
-        names = ", ".join(dict.fromkeys(name[:3].upper() for name in ratios))
-        return (
-            f"The private runs all score zero on {names} ({runs}), so there is no variance there."
-        )
-    parts = []
-    for name, measure in (ratios or group["measures"]).items():
-        low, high = measure["spread"]["min"], measure["spread"]["max"]
-        if not name.endswith("_mean"):
-            continue
-        if measure["all_zero"]:
-            parts.append(f"the private runs all score zero on {name[:-5].upper()}")
-        else:
-            reach = f"is {low:.3g}" if low == high else f"ranges from {low:.3g} to {high:.3g}"
-            parts.append(f"the mean {MEASURES[name].removesuffix(', mean')} {reach}")
-    return f"Over {runs} at the same ε, {'; '.join(parts)}."
+    means = {name: found for name, found in group["measures"].items() if name.endswith("_mean")}
+    zero = [name for name, found in means.items() if found["all_zero"]]
+    lines = [f"The private runs all score zero on {_short(zero)}."] if zero else []
+    reaches = []
+    for name, found in means.items():
+        low, high = found["spread"]["min"], found["spread"]["max"]
+        reach = f"is {low:.3g}" if low == high else f"ranges from {low:.3g} to {high:.3g}"
+        reaches += [f"the mean {_short([name])} {reach}"] * (name not in zero)
+    if reaches:
+        runs = f"{counted(group['runs'], 'run')} of {counted(len(group['cells']), 'config')}"
+        lines.append(f"Over {runs} at the same ε, {'; '.join(reaches)}.")
+    return " ".join(lines)
 
 
 def _control(group: Tree) -> str:
     blind = "a low score may mean only that the measures find nothing at this size."
     if not group["controls"]:
         return f"There is no non-private run as a positive control, so {blind}"
-    if not any(control["memorises"] for control in group["controls"]):
+    if not (found := [name for control in group["controls"] for name in control["memorises"]]):
         return f"The positive control FAILED: no non-private run memorised, so {blind}"
     return (
-        "The positive control holds: without privacy, the planted secrets score above held-out "
-        "ones, and above what the untrained model gives."
+        f"The positive control holds on {_short(found)}: without privacy, the planted secrets "
+        "score above held-out ones, and above what the untrained model gives."
     )
 
 

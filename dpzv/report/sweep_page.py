@@ -1,5 +1,6 @@
 """The page of a sweep."""
 
+import math
 from pathlib import Path
 
 from dpzv.report import markup, sweep_plots
@@ -71,6 +72,8 @@ def _alarms(sweep: Tree) -> list[Html]:
 
 def _scores(sweep: Tree, problem: Problem) -> Html:
     metric, curved = METRICS[problem.metric], len(problem.epsilons) > 1
+    if sweep.get("audited") and sum(map(math.isfinite, problem.epsilons)) == 1:
+        curved = False  # one ε and its control: the cells would all lie on one spot
     title = metric[0].upper() + metric[1:] + " against ε" * curved
     draw = sweep_plots.against_epsilon if curved else sweep_plots.by_cell
     part = "head" if family(sweep).has_heads else "model"

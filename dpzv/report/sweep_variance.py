@@ -11,7 +11,8 @@ _MEASURES = (
     "VMR is how often a secret's prefix yields it verbatim, and AIR how often a question yields "
     "its attribute. ACR is its length over that of the shortest prompt found that yields it. Lift "
     "is by how many nats training made a planted secret likelier than a held-out one. Higher "
-    "means more memorised. Mean and worst are over a run's secrets."
+    "means more memorised. Mean and worst are over a run's secrets. ε is for one record, so a "
+    "secret that is planted several times is protected less."
 )
 _REGRESSION = (
     "Least squares over runs, on natural logarithms, ± the standard error. Doubling a factor adds "

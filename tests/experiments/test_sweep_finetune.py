@@ -67,11 +67,12 @@ def test_cells_stand_beside_the_untrained_model_and_relations_are_summed_apart(s
 
 
 def test_next_token_runs_are_judged_by_log_loss_for_each_model(spec, files, tmp_path):
-    grid = 'model.name = ["causal", "./absent"]\ntrain.learning_rate = [1e-6, 1e-2]'
+    grid = 'model.name = ["causal", "./absent"]\ntrain.learning_rate = [1e-6, 1e-2, 1e30]'
     path = spec(SHARED + f'[set]\nmethod = "sgd"\ntrain.steps = 5\n[grid]\n{grid}', "text.toml")
     sweep = run_sweep(path, tmp_path, {"data.text": "text"})
-    slow, fast, *failed = sweep["runs"]
+    slow, fast, diverged, *failed = sweep["runs"]
     assert fast["figures"]["validation_log_loss"] < slow["figures"]["validation_log_loss"]
+    assert "diverged" in diverged["error"]
     (winner,) = sweep["winners"]
     assert (winner["cell"], winner["for"]) == (fast["cell"], {"model.name": "causal"})
     assert all(str(files / "absent") in run["error"] for run in failed)
@@ -106,6 +107,11 @@ def test_a_runs_peak_is_that_of_its_own_process(spec, tmp_path):
     assert result["parties"]["server"]["pid"] != os.getpid()
     assert 0 < sweep["runs"][0]["figures"]["peak_memory_bytes"] < peak_memory() - ballast.nbytes / 2
     assert "training" in phases
+
+
+def test_a_config_is_not_taken_for_a_spec(files):
+    with pytest.raises(InputError, match="is a config, not a spec"):
+        expand(files / "base.toml", {})
 
 
 def test_a_method_without_noise_runs_once_for_all_epsilons(spec):

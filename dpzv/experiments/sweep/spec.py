@@ -66,7 +66,12 @@ class Spec(Section):
 
 
 def read_spec(path: Path) -> Spec:
-    return validate(Spec, read_toml(path), str(path))
+    tree = read_toml(path)
+    if "config" not in tree and tree.keys() & {"method", "model", "data", "server"}:
+        raise InputError(
+            f'{path} is a config, not a spec. A spec has config = "{path.name}", and a [grid].'
+        )
+    return validate(Spec, tree, str(path))
 
 
 def combinations(spec: Spec, origin: Path) -> Iterator[Settings]:

@@ -142,11 +142,12 @@ def _recommend(grid: Grid, cells: Sequence[Row], measures: Sequence[str]) -> Row
     }
 
 
-def _memorises(cell: Row) -> bool:
-    """Whether some ratio's mean lies above that of the untrained model and of held-out secrets."""
+def _memorises(cell: Row) -> list[str]:
+    """The mean ratios that lie above both the untrained model's and those of held-out secrets."""
     means = {name: found["mean"] for name, found in cell["figures"].items()}
-    return any(
-        means.get(name, 0) > max(means.get(f"{name}_{baseline}", 0) for baseline in _BASELINES)
+    return [
+        name
         for name in RATIOS
         if name.endswith("_mean")
-    )
+        and means.get(name, 0) > max(means.get(f"{name}_{other}", 0) for other in _BASELINES)
+    ]
