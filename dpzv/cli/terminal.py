@@ -55,7 +55,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int
 
 def describe_progress(progress: Progress) -> str:
     spent = "not private" if progress.epsilon is None else f"ε spent {progress.epsilon:.3f}"
-    return f"{progress.phase}: {progress.done}/{progress.total} steps, {spent}"
+    return f"{progress.phase}: {progress.done}/{progress.total} {progress.unit}, {spent}"
 
 
 def progress_lines(write: Callable[[str], None], seconds: float) -> Callable[[Progress], None]:
@@ -86,7 +86,7 @@ def live_progress() -> Iterator[Callable[[Progress], None]]:
     columns = bars.BarColumn(20), bars.TimeElapsedColumn(), bars.TextColumn("{task.description}")
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     with bars.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("starting the parties", total=None)
+        task = bar.add_task("starting", total=None)
         yield lambda progress: bar.update(
             task,
             completed=progress.done,

@@ -37,13 +37,28 @@ _FACTORIES = ("model.encoder", "model.head", "clients.*.encoder")
 
 
 def load_config(path: Path, settings: Mapping[str, Any] | None = None) -> Config:
-    return build_config(anchored(read_toml(path), path.parent), settings, str(path))
+    return build_config(read_tree(path), settings, str(path))
+
+
+def read_tree(path: Path) -> dict[str, Any]:
+    """A config file, less the `[audit]` table that only `dpzv audit` reads."""
+    tree = anchored(read_toml(path), path.parent)
+    return {key: value for key, value in tree.items() if key != "audit"}
 
 
 def build_config(
     tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None, origin: str = "the config"
 ) -> Config:
-    return validate(Config, overridden(tree, settings), origin)
+    merged = overridden(tree, settings)
+    if is_finetune(merged):
+        raise InputError(f"{origin} is for `dpzv finetune`, and this command is for vertical runs")
+    return validate(Config, merged, origin)
+
+
+def is_finetune(tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> bool:
+    """Whether a config's tree, with its overrides, is for `finetune` rather than `simulate`."""
+    flat = flatten(overridden(tree, settings))
+    return "model.name" in flat or flat.get("method") in ("dpzero", "mezo", "dp-sgd", "sgd")
 
 
 def overridden(tree: Mapping[str, Any], settings: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -152,7 +167,8 @@ def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:
         tree = tree.setdefault(part, {})
         if not isinstance(tree, dict):
             raise InputError(f"cannot set {key}: {part!r} is a value, not a section")
-    if isinstance(value, Mapping) and isinstance(tree.get(parts[-1]), dict):
+    section = isinstance(tree.get(parts[-1]), dict) and parts[-1] != "label_words"
+    if isinstance(value, Mapping) and section:
         for inner, its_value in value.items():
             _assign(tree[parts[-1]], [inner], its_value, key)
     else:
@@ -179,7 +195,8 @@ def _nearest(schema: type[BaseModel], place: list[str]) -> str:
 
     def likeness(known: list[str]) -> float:
         name = difflib.SequenceMatcher(None, known[-1], place[-1].lower()).ratio()
-        return name + 0.25 * (known[:-1] == place[:-1])
+        initials = "".join(word[0] for word in known[-1].split("_")) == place[-1]
+        return max(name, initials) + 0.25 * (known[:-1] == place[:-1])
 
     return ".".join(max(_keys(schema, [], place), key=likeness))
 

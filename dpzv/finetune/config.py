@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dpzv.config.loading import anchored, flatten, overridden, read_toml, validate
+from dpzv.config.loading import flatten, is_finetune, overridden, read_tree, validate
 from dpzv.config.schema import (
     Columns,
     Count,
@@ -22,9 +22,11 @@ from dpzv.config.schema import (
     Section,
     Width,
 )
+from dpzv.errors import InputError
 from dpzv.finetune.catalogue import KNOWN
 
-METHODS = ("dpzero", "mezo", "dp-sgd", "sgd")
+__all__ = ["Data", "FinetuneConfig", "build_finetune", "is_finetune", "load_finetune"]
+
 Task = Literal["prompt", "classifier", "next-token"]
 
 # Where files lie and how the work is cut may change between attempts.
@@ -217,17 +219,17 @@ class FinetuneConfig(Section):
         return self
 
 
-def is_finetune(tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None) -> bool:
-    """Whether a config's tree, with its overrides, is for `finetune` rather than `simulate`."""
-    flat = flatten(overridden(tree, settings))
-    return "model.name" in flat or flat.get("method") in METHODS
-
-
 def load_finetune(path: Path, settings: Mapping[str, Any] | None = None) -> FinetuneConfig:
-    return build_finetune(anchored(read_toml(path), path.parent), settings, str(path))
+    return build_finetune(read_tree(path), settings, str(path))
 
 
 def build_finetune(
     tree: Mapping[str, Any], settings: Mapping[str, Any] | None = None, origin: str = "the config"
 ) -> FinetuneConfig:
-    return validate(FinetuneConfig, {"model": {}, "data": {}} | overridden(tree, settings), origin)
+    merged = overridden(tree, settings)
+    if not is_finetune(merged):
+        raise InputError(
+            f"{origin}: model.name is not set, so this is no fine-tuning config. A vertical config "
+            "is for `dpzv simulate`, and a spec for `dpzv sweep`."
+        )
+    return validate(FinetuneConfig, {"model": {}, "data": {}} | merged, origin)

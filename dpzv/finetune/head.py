@@ -29,12 +29,15 @@ class Offset(nn.Module):
 
     def logits(self, rows: Tensor) -> Tensor:
         features, pretrained, _ = rows.split(self._sizes, dim=1)
-        shifts: Tensor = self.linear(features)
-        return pretrained + shifts
+        if torch.is_grad_enabled():
+            return torch.add(pretrained, self.linear(features))
+        # In this order, all K directions' weights stack into one product.
+        return torch.add(pretrained, (self.linear.weight @ features.T).T)
 
     def forward(self, rows: Tensor) -> Tensor:
         """The losses [rows, 1]."""
-        return -self.logits(rows).log_softmax(1).gather(1, rows[:, -1:].long())
+        logits = self.logits(rows)
+        return logits.logsumexp(1, keepdim=True) - logits.gather(1, rows[:, -1:].long())
 
 
 class CachedHead:
@@ -106,7 +109,7 @@ class CachedHead:
     def _shrunk(self, vectors: Tensor) -> Tensor:
         """The map is symmetric, so it serves both states and weights [n, width]."""
         along = (vectors @ self._common)[:, None] * self._common
-        return (vectors - self._removed * along) / self._spread
+        return torch.div(vectors - self._removed * along, self._spread)
 
     @torch.no_grad()
     def _pass(self, part: str, count: Callable[[int], None]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -24,16 +25,49 @@ log = logging.getLogger("dpzv.finetune")
 
 _VALIDATION_FRACTION = 0.1
 _PARTS = ("train", "validation", "test")
-_JSON_LINES = (".jsonl", ".ndjson")
+_REWORDINGS = {
+    r"party 'server', ": "",
+    r"`(encoding|delimiter)`( for this party)?": r"data.\1",
+    r"Set `label_range` = .* if the numbers": "Fine-tuning has no regression. If the numbers",
+    r"`classes`": "prompt.label_words or data.classes",
+    r"`label`": "data.label",
+}
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
 def read_corpus(config: FinetuneConfig) -> Corpus:
+    try:
+        corpus = _read(config)
+    except InputError as error:
+        raise InputError(_reworded(str(error))) from error
+    for label, name in enumerate(corpus.classes):
+        if not any(row.label == label for row in corpus.train):
+            log.warning("class %s has no training rows", quote(name))
+    if (
+        not corpus.validation
+        and config.data.validation_rows
+        and config.data.validation_fraction != 0
+    ):
+        log.warning("no row fell to validation. Raise data.validation_fraction to get some.")
+    return corpus
+
+
+def _reworded(message: str) -> str:
+    """The table readers speak of parties, and of a vertical config's keys."""
+    for pattern, words in _REWORDINGS.items():
+        message = re.sub(pattern, words, message)
+    return message
+
+
+def _read(config: FinetuneConfig) -> Corpus:
     data = config.data
     paths = {part: Path(name) for part in _PARTS if (name := getattr(data, part))}
     for part, path in paths.items():
         if not path.is_file():
-            raise InputError(f"data.{part}: the file {path} does not exist")
+            raise InputError(
+                f"data.{part}: {path} " + ("is not a file" if path.exists() else "does not exist")
+            )
     unlabelled = config.chosen_task == "next-token" and not (data.dataset or data.text)
     if unlabelled and _suffix(paths["train"]) not in (*_JSON_LINES, *_TABLES):
         lines = {part: _lines(path, data.encoding).values() for part, path in paths.items()}
@@ -132,23 +166,31 @@ def _lines(path: Path, encoding: str | None) -> dict[int, str]:
     except OSError as error:
         raise source.error(f"the file cannot be read ({error.strerror})") from error
     for notice in source.notices:
-        log.warning("%s", notice)
+        log.warning("%s", _reworded(notice))
     if not lines:
         raise source.error("the file has no text. Give one record a line.")
     return lines
 
 
 def _json_lines(path: Path, encoding: str | None) -> pandas.DataFrame:
-    records = []
+    source, records, nested = Source(SERVER, str(path)), [], set()
     for number, line in _lines(path, encoding).items():
         try:
             record = json.loads(line)
             cells = {key: None if cell is None else str(cell) for key, cell in record.items()}
             "".join(filter(None, cells.values())).encode()  # JSON can spell half a character
         except (ValueError, AttributeError, RecursionError) as error:
-            raise Source(SERVER, str(path)).error("this is not a JSON object", number) from error
+            raise source.error("this is not a JSON object. Give one a line.", number) from error
+        nested |= {key for key, cell in record.items() if isinstance(cell, list | dict)}
         records.append(cells)
-    return pandas.DataFrame(records, dtype=object)
+    frame = pandas.DataFrame(records, dtype=object).drop(columns=list(nested))
+    if nested:
+        keys = ", ".join(map(quote, sorted(nested)))
+        problem = f"lists and objects cannot be read as text, and stand under {keys}"
+        if frame.empty:
+            raise source.error(f"{problem}. Join each record into one string.")
+        log.warning("%s: %s", path, problem)
+    return frame
 
 
 def _only_text(table: tables.Table, label: str | None) -> list[str]:
@@ -168,16 +210,12 @@ def _rows(
     if label is None:
         rows = [Row(cells) for cells in texts if any(cells)]
     else:
-        try:
-            labels = tables.read_labels(table, label, classes, None)
-        except InputError as error:
-            hint = str(error).replace("`classes`", "prompt.label_words or data.classes")
-            raise InputError(hint) from error
+        labels = tables.read_labels(table, label, classes, None)
         marked = zip(texts, labels.values.tolist(), labels.present, strict=True)
         rows = [Row(cells, value) for cells, value, present in marked if present]
     if left_out := len(table.ids) - len(rows):
         lack = "text" if label is None else "label"
-        log.warning("%s rows of %s have no %s, and are left out", left_out, table.origin, lack)
+        log.warning("%s: rows with no %s are left out (%s)", table.origin, lack, left_out)
     for notice in table.notices:
-        log.warning("%s", notice)
+        log.warning("%s", _reworded(notice))
     return rows

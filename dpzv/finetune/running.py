@@ -11,7 +11,7 @@ from typing import Any
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.loading import to_toml
-from dpzv.errors import InputError
+from dpzv.errors import InputError, RunError
 from dpzv.finetune import result
 from dpzv.finetune.config import FinetuneConfig
 from dpzv.finetune.corpus import Corpus
@@ -35,6 +35,7 @@ from dpzv.runtime.folder import (
     require_usable,
 )
 from dpzv.runtime.progress import Progress, ignore
+from dpzv.zeroth.estimators import trainable
 
 _HELD_OUT = ("validation", "test")
 _ACCOUNTING_SECONDS = 2.0
@@ -71,7 +72,11 @@ def finetune(
         if budget and not record:
             budget.check(plan.epsilon, plan.delta)
         unspent = None if plan.epsilon is None else 0.0
-        job = Job(config, corpus, lambda *rows: report(Progress("reading rows", *rows, unspent)))
+
+        def reading(done: int, total: int) -> None:
+            report(Progress("running the frozen model", done, total, unspent, "rows"))
+
+        job = Job(config, corpus, reading)
         if record:
             _require_same(job, record, budget)
         random = SecretRandom(config.privacy.insecure_noise_seed)
@@ -128,6 +133,12 @@ def _conclude(
 ) -> dict[str, Any]:
     card = result.card(job, plan)
     scores = {part: job.score(part) for part in _HELD_OUT}
+    weights = trainable(job.subject.module).values()
+    unscored = any(found and found["log_loss"] is None for found in scores.values())
+    if unscored or not all(weight.isfinite().all() for weight in weights):
+        raise RunError(
+            "training diverged, so no model is saved. Lower train.learning_rate or train.rate."
+        )
     # Scripts read these keys in every result. With one party there is no other head to refit.
     scores |= {f"{part}_refit": scores[part] for part in _HELD_OUT}
     described["model"]["folder"] = f"{SERVER}/{MODEL_FOLDER}" if job.config.model.save else None

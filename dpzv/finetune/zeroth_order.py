@@ -72,7 +72,7 @@ class ZerothOrder:
             self._descent.step(step, self._dense.gradient(step, slopes.to(device)))
 
     def state(self) -> dict[str, Tensor]:
-        state = {f"weights.{name}": weight for name, weight in self._weights.items()}
+        state = {f"weights.{name}": weight.detach() for name, weight in self._weights.items()}
         state |= {f"descent.{name}": value for name, value in self._descent.state.items()}
         return state if self._clip is None else state | {"clip": self._clip.norm}
 

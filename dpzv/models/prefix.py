@@ -103,8 +103,10 @@ def remembered(
             return storage.read_tensors(path)[0]["output"]
         except (InputError, KeyError):
             log.warning("%s is damaged, so it is computed again", path)
-    with storage.writing(folder):
+    try:
         folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"model.cache_dir: cannot create {folder}: {error.strerror}") from error
     output = compute().cpu()
     if held := storage.lock(folder / ".lock", 60.0):  # two runs may compute the same file
         with held:

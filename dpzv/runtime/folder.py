@@ -11,6 +11,9 @@ from dpzv.config.settings import first_difference, lasting_settings
 from dpzv.errors import InputError
 
 RESULT_FILE = "result.json"
+SWEEP_FILE = "sweep.json"
+BENCH_FILE = "bench.json"
+AUDIT_FILE = "audit.json"
 CONFIG_FILE = "config.resolved.toml"
 RUN_FILE = "run.json"
 ROWS_FILE = "rows.json"
@@ -34,6 +37,8 @@ def holds_run(out: Path, party: str) -> bool:
 def require_usable(out: Path, party: str, resume: bool) -> None:
     if out.exists() and not out.is_dir():
         raise InputError(f"--out {out} is a file, not a folder")
+    if (out / SWEEP_FILE).exists() or (out / BENCH_FILE).exists():
+        raise InputError(f"{out} holds a sweep or a benchmark. Choose another --out.")
     if resume and not out.exists():
         raise InputError(f"there is no run to resume: {out} does not exist")
     if not resume and holds_run(out, party):

@@ -8,6 +8,7 @@ class Progress(NamedTuple):
     done: int  # replies, over all clients
     total: int
     epsilon: float | None  # charged so far; None where no guarantee holds
+    unit: str = "steps"
 
 
 def ignore(progress: Progress) -> None:

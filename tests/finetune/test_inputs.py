@@ -14,8 +14,8 @@ from federations import REPOSITORY, require_data, run_command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpzv.config.loading import flatten
-from dpzv.errors import InputError
+from dpzv.config.loading import flatten, load_config
+from dpzv.errors import InputError, RunError
 from dpzv.finetune.config import build_finetune, is_finetune, load_finetune
 from dpzv.finetune.prompts import Prompter
 from dpzv.finetune.reading import read_corpus
@@ -67,12 +67,13 @@ def test_the_longer_text_of_a_pair_is_cut_first():
         ({"model.max_tokens": 5}, "leaves the text none"),
         ({"model.max_tokens": 500}, "from 4 to 24"),
         ({"data.shots": 500}, "class 'bad' has only"),
-        ({"data.test": "absent.csv"}, "data.test: the file .* does not exist"),
+        ({"data.test": "absent.csv"}, "data.test: .* does not exist"),
         ({"task": "next-token"}, "needs a causal one"),
         ({"model.name": "./absent"}, "does not exist"),
         ({"model.tie_embeddings": True}, "tie_embeddings cannot be true"),
         ({"method": "dp-sgd", "model.precision": "bf16"}, "round away in bf16"),
-        ({"train.step": 3}, "Did you mean 'train.steps'"),
+        ({"train.lr": 3}, "Did you mean 'train.learning_rate'"),
+        ({"prompt.label_words": {"0": "flat", "1": "fine"}}, "^file .* not one of the classes"),
     ],
 )
 def test_bad_input_is_refused_by_name_before_anything_is_spent(folder, tmp_path, change, message):
@@ -105,6 +106,22 @@ def test_json_lines_and_tables_give_the_same_rows(tmp_path):
     (tmp_path / "rows.jsonl").write_text(lines[0] + "\n\n[1]")
     with pytest.raises(InputError, match="line 3: this is not a JSON object"):
         own(tmp_path / "rows.jsonl", label="label")
+    (tmp_path / "chat.json").write_text('{"messages": [{"role": "user", "content": "hi"}]}')
+    with pytest.raises(InputError, match=r"cannot be read as text.*'messages'"):
+        own(tmp_path / "chat.json")
+
+
+def test_a_config_for_another_command_is_named_as_such():
+    with pytest.raises(InputError, match="is for `dpzv finetune`"):
+        load_config(REPOSITORY / "configs" / "sst2-dpzero.toml")
+    with pytest.raises(InputError, match="is for `dpzv simulate`"):
+        load_finetune(REPOSITORY / "configs" / "mnist.toml")
+
+
+def test_a_run_that_diverges_fails_and_saves_no_model(folder, tmp_path):
+    with pytest.raises(RunError, match="diverged"):
+        finetune(reviews.config(folder, {"method": "sgd", "train.learning_rate": 1e30}), tmp_path)
+    assert not (tmp_path / "server" / "model").exists()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

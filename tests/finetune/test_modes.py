@@ -138,7 +138,7 @@ def test_cached_states_serve_another_run_but_not_another_prompt(folder, tmp_path
         seen = set()
         config = reviews.config(folder, fixed | more)
         result = finetune(config, tmp_path / str(number), report=lambda p, s=seen: s.add(p.phase))
-        phases.append("reading rows" in seen)
+        phases.append("running the frozen model" in seen)
         scores.append(result["test"])
     assert phases == [True, False, True]
     assert scores[0] == scores[1] != scores[2]

@@ -9,7 +9,7 @@ from typing import Any
 
 from dpzv import storage
 from dpzv.config import SERVER
-from dpzv.errors import InputError, RunError
+from dpzv.errors import InputError
 from dpzv.experiments.sweep.kinds import ORIGIN, Cost, Report, Row
 from dpzv.experiments.sweep.launching import launch
 from dpzv.finetune.config import FinetuneConfig, build_finetune
@@ -78,11 +78,6 @@ class Finetunings:
 
     def _findings(self, result: Mapping[str, Any]) -> Row:
         privacy, plan, party = result["privacy"], result["plan"], result["parties"][SERVER]
-        # Left out of its cell's mean in silence, such a run would flatter the cell.
-        if any(
-            result[part] and result[part]["log_loss"] is None for part in ("validation", "test")
-        ):
-            raise RunError("it diverged: its loss is not finite. Lower the learning rate.")
         peaks = () if self.shared_process else ("peak_memory_bytes", "peak_cuda_bytes")
         figures = {f"{p}_{name}": value for p in _PARTS for name, value in result[p].items()}
         figures |= {key: privacy[key] for key in ("epsilon", "epsilon_claimed", "delta")}
