@@ -44,7 +44,7 @@ def check(section: str, client: Mapping[str, Any], holds: str) -> None:
         for key in (key for key in KEYS if client[key] is not None):
             raise ValueError(f"{section}.{key} {needs_backbone()}")
     elif encoder == "text" and holds != "text":
-        remedy = f"Name its column in {section}.text" if holds == "table" else "It holds images"
+        remedy = f"Set {section}.text or its encoder" if holds == "table" else "It holds images"
         raise ValueError(f'{section} has the encoder "text", but no text. {remedy}')
     elif encoder != "text" and holds != "images":
         raise ValueError(f"{section}: the encoder {encoder!r} needs a data.dataset of images")

@@ -335,7 +335,7 @@ class Config(Section):
         for name in self.client_names:
             section = self.clients.get(name)
             # A server's config names its partners, and need not say what they hold.
-            if self.data.dataset or (section and section != Client()):
+            if self.data.dataset or (section and (section.data or section.text)):
                 backbones.check(f"clients.{name}", vars(self.client(name)), self.holds(name))
         if self.has_backbone and self.model.features != "pixels":
             raise ValueError("model.features is for the linear, mlp and your own encoders")

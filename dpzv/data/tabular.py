@@ -62,6 +62,7 @@ class TableHolding(Holding):
         )
         self._dropped = [
             f"party {self.party!r}: column {quote(code.name)} is dropped: {code.reason}"
+            + ". A client can read it with `text`." * code.reason.startswith("near-unique")
             for code in codes
             if code.reason
         ]

@@ -12,7 +12,8 @@ from dpzv.models.encoders import LinearEncoder
 from dpzv.models.prefix import remembered
 
 # How far pure noise may move a backbone's tuned weights in a run, relative to their size.
-_PRETRAINED_RATES = {"full": 0.01, "top-k": 0.05, "lora": 0.2}
+# At these, it moves a pretrained model's output by about a tenth of its spread between rows.
+_PRETRAINED_RATES = {"full": 0.03, "top-k": 0.1, "lora": 1.0}
 _UNTRAINED_RATE = 0.5
 
 
@@ -38,10 +39,7 @@ class DeepEncoder(nn.Module):
         self.backbone, self.effort = backbone, effort
         self.top = LinearEncoder(backbone.width + inputs - backbone.inputs, width)
         self.top.to(backbone.device)
-        settings = backbone.settings
-        usual = _PRETRAINED_RATES[settings.tune] if settings.pretrained else _UNTRAINED_RATE
-        self.reach = (effort.rate or usual) * _size(backbone)
-        self._inputs = inputs
+        self.reach = (effort.rate or _usual_rate(backbone)) * _size(backbone)
         self._packed: tuple[Tensor, Tensor] | None = None  # like a row, and like its prefix
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -98,6 +96,18 @@ def tuned_state(encoder: nn.Module) -> dict[str, Tensor]:
     if not isinstance(encoder, DeepEncoder):
         return encoder.state_dict()
     return {name: w.detach() for name, w in encoder.named_parameters() if w.requires_grad}
+
+
+def _usual_rate(backbone: Backbone) -> float:
+    settings = backbone.settings
+    if not settings.pretrained:
+        return _UNTRAINED_RATE
+    rate = _PRETRAINED_RATES[settings.tune]
+    # Frozen statistics do not follow the weights below them, so a shift grows layer by layer.
+    if settings.tune == "full" and any(isinstance(m, nn.BatchNorm2d) for m in backbone.modules()):
+        rate /= 10
+    # A true gradient's steps add up, where those along random directions mostly cancel.
+    return rate / 10 if settings.backpropagated else rate
 
 
 def _size(backbone: Backbone) -> float:

@@ -108,7 +108,10 @@ def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:
     size = config.train.batch_size or min(math.ceil(rows / _BATCHES), _LARGEST_BATCH)
     batches = math.ceil(rows / size)
     epochs = config.train.epochs or defaults.epochs
-    steps = (config.train.steps or max(round(epochs * batches), 1)) if defaults.epochs else 0
+    steps = max(round(epochs * batches), 1)
+    if config.train.steps:
+        steps = min(steps, config.train.steps) if config.train.epochs else config.train.steps
+    steps = steps if defaults.epochs else 0
     return Schedule(rows=rows, batches=batches, steps=steps, seed=config.seed)
 
 

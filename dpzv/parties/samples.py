@@ -103,11 +103,13 @@ class SampleHolding(Holding):
         if not np.isin(rows, self._expected).all():
             self.expect(rows)
         if self._pooled is None:
-            key = "pooled", self.backbone.fingerprint, self._values[self._expected].tobytes()
-            self._pooled = remembered(
-                self._cache_dir, key, lambda: self._run(self._expected)
-            ).numpy()
+            pooled = remembered(self._cache_dir, self._key(), lambda: self._run(self._expected))
+            self._pooled = pooled.numpy()
         return self._pooled[np.searchsorted(self._expected, rows)]
+
+    def _key(self) -> Iterator[str | bytes]:
+        yield from ("pooled", self.backbone.fingerprint)
+        yield self._values[self._expected].tobytes()
 
     @torch.no_grad()
     def _run(self, rows: Rows) -> Tensor:

@@ -47,6 +47,9 @@ def with_text(config: Config, table: "TableHolding", dry: bool = False) -> Holdi
     """A client's table, with the backbone that reads its text if it has any."""
     if config.client(table.party).encoder not in BACKBONES:
         return table
+    if config.holds(table.party) != "text":
+        section = config.section_name(table.party)
+        raise InputError(f"{section} has a backbone, but no text. Set {section}.text.")
     return backbones.with_backbone(config, backbones.table_samples(config, table), dry)
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from dpzv.config import load_config
-from dpzv.experiments.bench import speed
+from dpzv.config import build_config, load_config
+from dpzv.experiments.bench import backbones, speed
 from dpzv.experiments.bench.communication import Link
 from dpzv.experiments.bench.plain import plain_loop_seconds, untrained_parties
 from dpzv.experiments.bench.runs import Bench
@@ -48,3 +48,25 @@ def test_network_time_is_that_of_the_busiest_client():
 
     result = {"parties": {"a": party(10**6, 8), "b": party(10, 8), "server": party(10**9, 400)}}
     assert Link(8e6, 0.1).seconds(result) == pytest.approx(1 + 10 * 0.1)
+
+
+def test_the_backbone_benchmark_runs_each_rival_and_compares_over_idle(tmp_path, monkeypatch):
+    tree = {"data": {"dataset": "digits", "clients": 1, "rows": 30}, "model": {"encoder": "cnn"}}
+    bench, seen = Bench(build_config(tree), tmp_path, print), []
+
+    def run(settings):
+        config = bench.variant(settings)
+        seen.append((config.method, config.client("client1").tune, config.train.recompute))
+        party = {"peak_memory_bytes": 100 + 10 * len(seen) ** 2, "peak_cuda_bytes": None}
+        return {"parties": {"client1": party}}
+
+    monkeypatch.setattr(bench, "run", run)
+    monkeypatch.setattr(backbones, "idle_memory", lambda imports: 100)
+    memory, step = (
+        t["rows"] for t in backbones.measure_backbone(bench, ["dpzv", "vafl"], 1)["tables"]
+    )
+    assert seen == [("frozen", "full", None), ("dpzv", "full", None)] + [
+        ("vafl", tune, recompute) for tune in ("full", "lora") for recompute in (False, True)
+    ]
+    assert [row[2:] for row in memory[1:3]] == [[40, None, 4, None], [90, None, 9, 1 - 40 / 90]]
+    assert step[0][2] == step[0][0] / step[0][1]

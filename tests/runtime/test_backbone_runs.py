@@ -149,6 +149,17 @@ def test_text_is_learned_and_new_rows_score_as_the_test_rows_did(tmp_path, model
         dpzv.predict(tmp_path / "run", new, settings={"model.pretrained": other})
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tune", ["head", "top-k", "lora", "full"])
+def test_a_gpu_run_agrees_with_the_cpu(tmp_path, model, tune):
+    losses = []
+    for device in "cpu", "cuda:0":
+        keys = settings(model, device=device, model__tune=tune, model__cache=True)
+        with Rig(tmp_path / device, keys, frames()) as rig:
+            losses.append(rig.talk().finish()["test"]["log_loss"])
+    assert losses[1] == pytest.approx(losses[0], abs=0.05)
+
+
 def test_a_check_shows_the_text_column_without_a_pass_over_the_rows(model, monkeypatch):
     passed, pieces = [], Backbone.pieces
     monkeypatch.setattr(Backbone, "pieces", lambda s, rows: passed.append(rows) or pieces(s, rows))

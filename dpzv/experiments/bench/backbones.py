@@ -82,7 +82,10 @@ def _imports(config: Config, client: str) -> str:
     """The modules that this client loads before it reads any file."""
     section = config.client(client)
     modules = [CLIENT_IMPORTS]
-    modules.append("dpzv.data.texts" if section.encoder == "text" else "dpzv.data.pictures")
+    # Arrow imports pandas when it first meets a Python value.
+    modules += (
+        ["dpzv.data.texts", "pandas"] if section.encoder == "text" else ["dpzv.data.pictures"]
+    )
     if section.encoder in ("text", "vision"):
         described = load_config(str(section.pretrained), f"the encoder of client {client!r}")
         model = import_extra("transformers").MODEL_MAPPING[type(described)]

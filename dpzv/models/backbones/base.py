@@ -39,6 +39,11 @@ class Settings:
     micro_batch: int | None = None
     backpropagated: bool = False  # then tuned weights stay float32, as an optimiser needs
 
+    @property
+    def stored(self) -> Precision:
+        """The precision in which the matrices are loaded."""
+        return "fp32" if self.backpropagated and self.tune == "full" else self.precision
+
 
 class Backbone(nn.Module, ABC):
     """Samples are [rows, inputs]: a row's pixels or tokens, flat. It is never in training mode."""
@@ -112,8 +117,7 @@ class Backbone(nn.Module, ABC):
         settings = self.settings
         if settings.blocks and (had := self.shorten(settings.blocks)) < settings.blocks:
             raise InputError(f"blocks is {settings.blocks}, but the model has only {had}")
-        if not (settings.backpropagated and settings.tune == "full"):
-            set_precision(self.network, settings.precision)
+        set_precision(self.network, settings.stored)
         start = f"{fingerprint(self.network)} {self.describe()}"
         self.fingerprint = hashlib.sha256(start.encode()).hexdigest()
         tune(self.network, settings.tune, settings.top_k, settings.lora_rank, self.blocks())

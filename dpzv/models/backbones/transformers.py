@@ -53,7 +53,7 @@ def tokenise(
 class _Transformer(Backbone):
     def __init__(self, settings: Settings, shape: tuple[int, ...], role: str, tower: str) -> None:
         super().__init__(settings, shape)
-        model, missing = load_model("AutoModel", str(settings.pretrained), role)
+        model, missing = load_model("AutoModel", str(settings.pretrained), role, settings.stored)
         every = dict(model.named_parameters())
         model = getattr(model, tower, model)  # one half of a model such as CLIP
         if model.config.is_encoder_decoder:
