@@ -9,6 +9,7 @@ import typer
 from dpzv.cli.options import ConfigPath, Settings
 from dpzv.cli.terminal import live_progress, say, show_logs
 from dpzv.errors import RunError
+from dpzv.runtime.process import Interrupted
 from dpzv.text import printable
 
 
@@ -32,8 +33,14 @@ def audit(
         from dpzv.experiments.audit.language import audit_language as run_audit
     else:
         from dpzv.experiments.audit.vertical import audit_vertical as run_audit
-    with live_progress() as progress:
-        document = run_audit(config, overrides, out, _announce, progress)
+    try:
+        with live_progress() as progress:
+            document = run_audit(config, overrides, out, _announce, progress)
+    except Interrupted as signal_name:
+        raise RunError(
+            f"interrupted by {signal_name}. An audit cannot resume. What it had finished, if "
+            f"anything, is in {out}."
+        ) from None
     say("", *document["summary"], f"The audit is in {out}, with report.html")
     if document["verdict"] == EXCEEDED:
         raise RunError(document["statement"][0])

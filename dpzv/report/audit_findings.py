@@ -22,11 +22,12 @@ def label_findings(labels: Tree | None) -> list[str]:
     metric = labels["metric"]
 
     def by_epsilon(method: str) -> str:
-        return ", ".join(
-            f"{score(best(run, *RECEIVED), metric)} at {epsilon_name(run['epsilon'])}"
-            for run in runs
-            if run["method"] == method
-        )
+        own = [run for run in runs if run["method"] == method]
+        scores = [
+            f"{score(best(r, *RECEIVED), metric)} at {epsilon_name(r['epsilon'])}" for r in own
+        ]
+        control = max((best(run, "noise") or 0.0) for run in own)
+        return f"{', '.join(scores)} (from noise in their place: up to {score(control, metric)})"
 
     replying = dict.fromkeys(run["method"] for run in runs if best(run, *RECEIVED) is not None)
     return [

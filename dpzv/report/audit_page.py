@@ -25,6 +25,7 @@ _VIEWS = {
     "features": "Own features",
     "sign": "Replies' sign",
     "size": "Replies' size",
+    "noise": "Either, with noise for replies",
     "encoder": "Trained encoder",
     "encoder_unseen": "Encoder, on rows never trained on",
 }
@@ -77,7 +78,8 @@ def _labels(labels: Tree | None, charged: bool) -> Html:
         "Each figure is the best of a few simple models, averaged over three draws of the known "
         "labels. A cleverer client may do better.",
         "A reply of a few sums, as in dpzv, is traced to a row through the client's own uploads, "
-        "so that score includes some of what its own features tell.",
+        "which carry its own features. So the replies have told something only as far as they "
+        "score higher than pure noise does in their place.",
         "An encoder is meant to learn how features relate to labels, and no ε forbids that. It has "
         "learnt about single rows only as far as it scores higher than on rows never trained on.",
         *(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from dpzv.report.audit_findings import best, noise_name, setting_name
+from dpzv.report.audit_findings import RECEIVED, best, noise_name, setting_name
 from dpzv.report.markup import Html, picture
 from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, drawing, format_scores, png
 from dpzv.report.wording import METRICS, Tree
@@ -27,6 +27,11 @@ def label_plot(title: str, runs: Sequence[Tree], views: Sequence[str], metric: s
             places = [epsilons.index(run["epsilon"]) for run in own]
             scores = np.array([best(run, *views) for run in own])
             axes.plot(places, scores, color=COLOURS[number], marker=MARKERS[number], label=method)
+            if views == RECEIVED:
+                controls = np.array([best(run, "noise") for run in own])
+                axes.plot(places, controls, "x", color=COLOURS[number], markersize=8)
+        if views == RECEIVED:
+            axes.plot([], [], "x", color=GREY, markersize=8, label="noise for replies")
         for view, label, style in ("features", "own features", "--"), ("guess", "blind guess", ":"):
             if (level := best(runs[0], view)) is not None:
                 axes.axhline(level, color=GREY, linestyle=style, linewidth=1.2, label=label)
@@ -47,8 +52,10 @@ def gallery(features: Tree) -> bytes:
         if (shown := run.get("picture"))
     ]
     with drawing(8, 0.6 * len(rows)) as figure:
-        figure.set_layout_engine("constrained", hspace=0, h_pad=0.02)
-        for axes, (label, shown) in zip(figure.subplots(len(rows)), rows, strict=True):
+        figure.set_layout_engine("none")  # it would cut the labels off
+        frame = {"left": 0.27, "right": 1, "bottom": 0, "top": 1, "hspace": 0.05}
+        panels = figure.subplots(len(rows), gridspec_kw=frame)
+        for axes, (label, shown) in zip(panels, rows, strict=True):
             axes.imshow(
                 _side_by_side(shown), cmap="gray", vmin=0, vmax=255, interpolation="nearest"
             )

@@ -26,7 +26,11 @@ def verdict_section(audit: Tree, notes: Sequence[str] = ()) -> Html:
             "nothing" if lower is None else f"ε ≥ {lower:.3f}",
             f"with {_percent(audit['confidence'])} confidence" * (lower is not None),
         ),
-        ("Verdict", audit["verdict"], "the claim, by the bound" * (claimed is not None)),
+        (
+            "Verdict",
+            audit["verdict"],
+            "whether the bound is above the claim" * (claimed is not None),
+        ),
     ]
     return markup.section(
         "Does the claim stand?",

@@ -4,7 +4,6 @@ import pytest
 
 from dpzv.experiments.audit.vertical import audit_vertical
 from dpzv.parties import recipe
-from dpzv.privacy.randomness import SecretRandom
 
 # The seed makes a test repeat. The claim stands under it, though a run would disown its ε.
 QUICK = {"privacy.epsilon": 1.0, "privacy.insecure_noise_seed": 0, "head.steps": 20}
@@ -26,18 +25,3 @@ def run_audit(federation, tmp_path, monkeypatch):
         return audit_vertical(config, QUICK | settings, next(folders))
 
     return run
-
-
-@pytest.fixture
-def faults(monkeypatch):
-    """Ways to break the real mechanism, by name."""
-    normal = SecretRandom.normal
-    return {
-        "none": lambda: None,
-        "a tenth of the noise": lambda: monkeypatch.setattr(
-            SecretRandom, "normal", lambda self, count: normal(self, count) / 10
-        ),
-        "no clipping": lambda: monkeypatch.setattr(
-            "dpzv.privacy.clipping._scales", lambda norms, clip: norms.isfinite().double()
-        ),
-    }

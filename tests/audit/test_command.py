@@ -9,6 +9,7 @@ from dpzv.cli import main
 from dpzv.errors import InputError
 from dpzv.experiments.audit.vertical import audit_vertical
 from dpzv.privacy.ledger import read_chain
+from simulations.audit_faults import FAULTS
 
 QUICK = ("privacy.epsilon=1", "head.steps=20", "train.directions=32")
 
@@ -49,11 +50,10 @@ def test_a_whole_audit_leaves_two_files_and_no_model(dpzv, federation, tmp_path)
     assert (tmp_path / "again.html").read_text() == page
 
 
-def test_a_refuted_claim_is_said_loudly_and_exits_1(dpzv, federation, tmp_path, faults):
-    faults["no clipping"]()
-    code, shown = dpzv(
-        "audit", federation, "--out", tmp_path / "out", settings=(*QUICK, "audit.parts=replies")
-    )
+def test_a_refuted_claim_is_said_loudly_and_exits_1(dpzv, federation, tmp_path):
+    settings = (*QUICK, "audit.parts=replies")
+    with FAULTS["no clipping"]:
+        code, shown = dpzv("audit", federation, "--out", tmp_path / "out", settings=settings)
     assert code == 1
     assert "THE CLAIM OF ε = 1 IS REFUTED" in shown
     assert '<p class="alarm">THE CLAIM' in (tmp_path / "out" / "report.html").read_text()

@@ -1,21 +1,23 @@
 """The audit has teeth: the real mechanism passes, and each fault in it is caught."""
 
+from contextlib import nullcontext
+
 import pandas as pd
 import pytest
 from federations import REPOSITORY, require_data
 
 from dpzv.errors import InputError
+from simulations.audit_faults import FAULTS
 
-FAULTS = ["none", "a tenth of the noise", "no clipping"]
 REPLIES = {"audit.parts": "replies", "train.directions": 32}
 HEAD = {"audit.parts": "head", "method": "frozen", "head.steps": 60}
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", ["none", *FAULTS])
 @pytest.mark.parametrize("game", [REPLIES, HEAD], ids=["replies", "head"])
-def test_faults_are_caught(run_audit, faults, game, fault):
-    faults[fault]()
-    audit = run_audit(game)
+def test_faults_are_caught(run_audit, game, fault):
+    with FAULTS.get(fault, nullcontext()):
+        audit = run_audit(game)
     assert audit["epsilon_claimed"] == 1
     assert audit["verdict"] == ("not exceeded" if fault == "none" else "exceeded")
 
@@ -55,7 +57,7 @@ def test_randomised_labels_audit_close_to_their_epsilon(run_audit):
     assert audit["bounds"]["replies"]["confidence"] == 0.95
 
 
-def test_a_regression_with_the_servers_own_columns_and_a_users_head(run_audit, federation, faults):
+def test_a_regression_with_the_servers_own_columns_and_a_users_head(run_audit, federation):
     folder = federation.parent
     pd.read_csv(folder / "bank.csv").rename(columns={"x0": "y"}).to_csv(
         folder / "labels.csv", index=False
@@ -65,8 +67,8 @@ def test_a_regression_with_the_servers_own_columns_and_a_users_head(run_audit, f
         "def head(i, o): return nn.Sequential(nn.Linear(i, 8), nn.ReLU(), nn.Linear(8, o))\n"
     )
     settings = {"server.label_range": [-5.0, 5.0], "model.head": f"{folder / 'net.py'}:head"}
-    faults["a tenth of the noise"]()
-    audit = run_audit(settings | {"audit.parts": "bound", "train.directions": 32, "head.steps": 60})
+    with FAULTS["a tenth of the noise"]:
+        audit = run_audit(settings | REPLIES | {"audit.parts": "bound", "head.steps": 60})
     assert [bound["confidence"] for bound in audit["bounds"].values()] == [0.975, 0.975]
     assert audit["bounds"]["replies"]["epsilon"] > 1
     assert audit["bounds"]["head"]["epsilon"] > 0.5

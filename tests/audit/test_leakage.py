@@ -6,8 +6,9 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+import tiny
 import torch
-from federations import REPOSITORY
+from federations import REPOSITORY, write_federation
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LinearRegression
 
@@ -52,6 +53,7 @@ def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, 
     own = best(runs["dpzv", 1], "features")
     assert best(runs["dpzv", None], "sign", "size") < own < 0.9
     assert own > 0.75
+    assert best(runs["vafl", None], "noise") < 0.6
     assert best(runs["dpzv", 1], "guess") == 0.5
     assert "does not hold" in audit_page(audit, tmp_path)  # the noise is seeded
 
@@ -117,3 +119,29 @@ def test_pieces_go_back_where_they_were_cut(cut):
     picture = assemble(config, roots)
     shown = np.frombuffer(base64.b64decode(picture["pixels"]), np.uint8).reshape(picture["shape"])
     assert (shown[..., 0] == load_digits().images[:3] * 255 // 16).all()
+
+
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_a_text_backbone_is_audited_beyond_the_bound_only_on_request(run_audit, tmp_path, tune):
+    config = write_federation(tmp_path / "small", rows=40)
+    path = config.parent / "bank.csv"
+    pd.read_csv(path).assign(note=[*tiny.GOOD[:2], *tiny.BAD[:2]] * 10).to_csv(path, index=False)
+    settings = {
+        "clients.bank.text": "note",
+        "model.pretrained": str(tiny.save(tmp_path / "model", "distilbert")),
+        "model.tune": tune,
+        "model.cache_dir": str(tmp_path / "cache"),
+        "train.steps": 2,
+        "audit.methods": "vafl",
+        "audit.epsilons": 1,
+        "audit.directions": 8,
+        "audit.widths": 2,
+    }
+    usual = run_audit(settings, config)
+    assert (list(usual["bounds"]), list(usual["skipped"])) == (
+        ["replies", "head"],
+        ["labels", "features"],
+    )
+    asked = run_audit(settings | {"audit.parts": "labels,features"}, config)
+    assert 0 <= asked["labels"]["runs"][0]["clients"]["bank"]["features"] <= 1
+    assert ("features" in asked["skipped"]) == (tune == "lora")

@@ -71,9 +71,11 @@ def _sampled(config: Config, setup: Setup, rows: int) -> tuple[Config, int]:
     counts, schedule = setup.terms.counts, setup.terms.plan.schedule
     batches = math.ceil(rows / max(schedule.largest_batch, _SMALLEST_BATCH))
     batches = min(schedule.batches, max(batches, _FEWEST_BATCHES))
+    # A sample may come out a row or two larger, which must not add a batch.
+    size = math.ceil((rows + 2 * (rows < counts.train)) / batches)
     changes = {
         "method": setup.terms.method,
-        "train.batch_size": math.ceil(rows / batches),
+        "train.batch_size": size,
         "train.steps": math.ceil(schedule.steps * batches / schedule.batches) or None,
         "train.evaluations": 0,
         "head.steps": _HEAD_STEPS,

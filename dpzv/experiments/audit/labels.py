@@ -47,8 +47,8 @@ def measure_labels(
 class _Inbox:
     """What each client has of the first training rows.
 
-    `features` [rows, features] are its own, before training. `echoes` [rows, epochs, width] are
-    what the replies said of the rows' gradients.
+    `features` [rows, features] are its own, before training. `echoes` [2, rows, epochs, width]
+    are what the replies said of the rows' gradients, and what noise in their place would say.
     """
 
     def __init__(self, run: StagedRun, clients: Sequence[str], rows: int) -> None:
@@ -57,6 +57,7 @@ class _Inbox:
         self._clients = clients
         self._run = run
         self._rows = rows
+        self._random = torch.Generator().manual_seed(0)
 
     def watch(self, client: str, request: Message, answer: Message) -> None:
         if client not in self._clients:
@@ -76,18 +77,18 @@ class _Inbox:
     def _listen(self, client: str, request: Message, answer: Message) -> None:
         terms, offer = self._run.setup.terms, self._run.setup.offers[client]
         schedule, step = terms.plan.schedule, request.step
-        if (echoes := self.echoes.get(client)) is None:
+        if client not in self.echoes:
             epochs = min(schedule.uses(schedule.steps), _EARLY_EPOCHS + 1)
-            echoes = torch.zeros(min(self._rows, schedule.rows), epochs, offer.width)
-            self.echoes[client] = echoes
-        batch = torch.from_numpy(schedule.batch(step))
-        if kept := int((batch < len(echoes)).sum()):  # they lead the sorted batch
-            method, differences = (
-                terms.method_for(client, offer),
-                request.tensors.get("differences"),
-            )
-            heard = echo(method, step, len(batch), differences, answer.tensors["reply"])
-            echoes[batch[:kept], min(step // schedule.batches, _EARLY_EPOCHS)] += heard[:kept]
+            shape = 2, min(self._rows, schedule.rows), epochs, offer.width
+            self.echoes[client] = torch.zeros(shape)
+        batch, reply = torch.from_numpy(schedule.batch(step)), answer.tensors["reply"]
+        kept = int((batch < self._rows).sum())  # they lead the sorted batch
+        method, differences = terms.method_for(client, offer), request.tensors.get("differences")
+        epoch = min(step // schedule.batches, _EARLY_EPOCHS)
+        fake = torch.randn(reply.shape, generator=self._random)
+        for echoes, values in zip(self.echoes[client], (reply, fake), strict=True):
+            heard = echo(method, step, len(batch), differences, values)
+            echoes[batch[:kept], epoch] += heard[:kept]
 
 
 def _scores(run: StagedRun, client: str, inbox: _Inbox, known: int) -> dict[str, float | None]:
@@ -96,7 +97,7 @@ def _scores(run: StagedRun, client: str, inbox: _Inbox, known: int) -> dict[str,
     assert training is not None
     rows = min(known + _SCORED_ROWS, counts.train)
     held_out = range(counts.train, min(counts.total, counts.train + _SCORED_ROWS))
-    labels = torch.from_numpy(run.aligned.labels[[*range(rows), *held_out]])
+    labels = task.targets(torch.from_numpy(run.aligned.labels[[*range(rows), *held_out]]))
     features = training.features[[*range(rows), *held_out]]
     embeddings = apply_in_chunks(training.encoder, features).cpu()
 
@@ -114,17 +115,30 @@ def _scores(run: StagedRun, client: str, inbox: _Inbox, known: int) -> dict[str,
         "features": best(inbox.features[client]),
         "sign": None,
         "size": None,
+        "noise": None,
         "encoder": best(embeddings),
         "encoder_unseen": best(embeddings, unseen=True),
     }
     if (echoes := inbox.echoes.get(client)) is None:
         return scores
-    directions, sizes = functional.normalize(echoes, dim=2, eps=1e-30), echoes.norm(dim=2)
-    logs = sizes.clamp(min=1e-6 * float(sizes.max()) or 1.0).log()
+    real, fake = echoes
     return scores | {
-        "sign": best(directions.flatten(1), directions.mean(1), directions[:, 0]),
-        "size": best(logs, logs.mean(1, keepdim=True), logs[:, :1]),
+        "sign": best(*_signs(real)),
+        "size": best(*_sizes(real)),
+        "noise": best(*_signs(fake), *_sizes(fake)),
     }
+
+
+def _signs(echoes: Tensor) -> list[Tensor]:
+    """Each view is [rows, n]: over all epochs, on average, and in the first."""
+    directions = functional.normalize(echoes, dim=2, eps=1e-30)
+    return [directions.flatten(1), directions.mean(1), directions[:, 0]]
+
+
+def _sizes(echoes: Tensor) -> list[Tensor]:
+    sizes = echoes.norm(dim=2)
+    logs = sizes.clamp(min=1e-6 * float(sizes.max()) or 1.0).log()
+    return [logs, logs.mean(1, keepdim=True), logs[:, :1]]
 
 
 def _attempts(

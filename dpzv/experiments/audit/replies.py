@@ -23,7 +23,7 @@ from dpzv.parties.terms import Setup
 from dpzv.privacy.mechanisms import keep_probability
 from dpzv.privacy.schedule import fingerprint
 
-_MOST_CANARIES = 10_000
+_FEWEST_CANARIES, _AMPLE_CANARIES, _MOST_CANARIES = 50, 500, 10_000
 _LARGEST_SHARE = 0.8  # of the training rows; the rest teach the head
 # Canaries that share a sum blur each other. With this many sums each, hardly a guess is lost.
 _SUMS_PER_CANARY = 8
@@ -42,11 +42,14 @@ def _canaries(setup: Setup) -> int:
     if method_class(terms.method).replies_by_row:
         return most
     sums = schedule.steps * len(setup.offers) * terms.directions
-    return min(most, max(sums // _SUMS_PER_CANARY, 50))
+    # Where sums are few, some blur costs less than having too few canaries to choose from.
+    return min(
+        most, max(sums // _SUMS_PER_CANARY, min(sums // 2, _AMPLE_CANARIES), _FEWEST_CANARIES)
+    )
 
 
 def _others(count: int) -> NDArray[np.bool_]:
-    return np.arange(count) % 2 == 1
+    return (np.arange(count) % 2).astype(bool)
 
 
 class _Auditor:
