@@ -11,6 +11,7 @@ from dpzv.report import markup
 from dpzv.report.cells import format_cell
 from dpzv.report.markup import Html
 from dpzv.report.wording import Tree
+from dpzv.runtime.folder import BENCH_FILE
 
 
 class _Column(BaseModel):
@@ -43,7 +44,7 @@ class _Benchmark(BaseModel):
 
 
 def bench_page(document: Tree, folder: Path) -> Html:
-    bench = validate(_Benchmark, document, str(folder / "bench.json"))
+    bench = validate(_Benchmark, document, str(folder / BENCH_FILE))
     sections = [*map(_section, bench.tables), markup.section("Notes", markup.points(bench.notes))]
     return markup.document("benchmark", bench.title, bench.machine, sections)
 

@@ -11,7 +11,7 @@ from dpzv.report.markup import Html
 from dpzv.report.run_page import run_page
 from dpzv.report.sweep_page import sweep_page
 from dpzv.report.wording import Tree
-from dpzv.runtime.folder import RESULT_FILE, holds_run
+from dpzv.runtime.folder import AUDIT_FILE, BENCH_FILE, RESULT_FILE, SWEEP_FILE, holds_run
 
 REPORT_FILE = "report.html"
 
@@ -36,10 +36,10 @@ def _result_page(result: Tree, folder: Path) -> Html:
 
 # The first of these that a directory holds is shown.
 _PAGES: dict[str, Callable[[Tree, Path], Html]] = {
-    "audit.json": _audit_page,
+    AUDIT_FILE: _audit_page,
     RESULT_FILE: _result_page,
-    "sweep.json": sweep_page,
-    "bench.json": bench_page,
+    SWEEP_FILE: sweep_page,
+    BENCH_FILE: bench_page,
 }
 
 

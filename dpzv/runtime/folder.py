@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from dpzv import storage
 from dpzv.config import SERVER, Config, load_config
@@ -46,6 +46,30 @@ def require_usable(out: Path, party: str, resume: bool) -> None:
             f"{out} already holds a run of {party!r}, and a run is never overwritten. "
             "Choose another --out, or add --resume to go on with it."
         )
+
+
+def claim(out: Path, file: str) -> BinaryIO:
+    """Create and lock the directory of the sweep or audit that writes `file`.
+
+    It must hold no result of another kind.
+    """
+    kind = file.removesuffix(".json")
+    if out.exists() and not out.is_dir():
+        raise InputError(f"--out {out} is a file, not a folder")
+    others = {SWEEP_FILE, BENCH_FILE, AUDIT_FILE} - {file}
+    if holds_run(out, SERVER) or any((out / name).exists() for name in others):
+        raise InputError(
+            f"{out} already holds a single run, or another command's results, and none is ever "
+            "overwritten. Choose another --out."
+        )
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot create {out}: {error.strerror}") from error
+    held = storage.lock(out / f".{kind}.lock", 0.5)
+    if held is None:
+        raise InputError(f"another {kind} is using {out}. Wait for it, or choose another --out.")
+    return held
 
 
 def stored_config(out: Path, settings: Mapping[str, Any] | None) -> Config:

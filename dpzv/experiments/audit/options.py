@@ -1,4 +1,4 @@
-"""An audit's own keys: the `[audit]` table, which no other command's config has."""
+"""An audit's own keys: the `[audit]` table of a config."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -15,9 +15,9 @@ from dpzv import storage
 from dpzv.config.loading import overridden, to_toml, validate
 from dpzv.config.schema import Section
 from dpzv.errors import InputError, RunError
-from dpzv.experiments.audit.directory import AUDIT_FILE
 from dpzv.experiments.audit.verdict import EXCEEDED
 from dpzv.experiments.sweep.kinds import ORIGIN, Cost, Kind, Report, Row
+from dpzv.runtime.folder import AUDIT_FILE
 
 log = logging.getLogger("dpzv.sweep")
 

@@ -3,26 +3,21 @@
 import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.settings import first_difference
 from dpzv.errors import DpzvError, InputError
-from dpzv.experiments.audit.directory import AUDIT_FILE
 from dpzv.experiments.sweep.grid import Grid, Run, expand
 from dpzv.experiments.sweep.kinds import Kind, Report, Row
 from dpzv.experiments.sweep.spending import spending
 from dpzv.experiments.sweep.summary import RUNS_FOLDER, describe_run, summarise
 from dpzv.experiments.sweep.tables import write_tables
-from dpzv.runtime.folder import holds_run
+from dpzv.runtime.folder import AUDIT_FILE, SWEEP_FILE, claim, holds_run
 from dpzv.runtime.progress import ignore
 
 log = logging.getLogger("dpzv.sweep")
-
-SWEEP_FILE = "sweep.json"
-_LOCK_FILE = ".sweep.lock"
-_LOCK_SECONDS = 0.5
 
 
 def run_sweep(
@@ -39,7 +34,7 @@ def run_sweep(
     does an audit that refutes its claim: it is listed in `refuted`.
     """
     grid = expand(spec, settings or {})
-    with _claim(out):
+    with claim(out, SWEEP_FILE):
         _require_same_base(grid, out)
         rows = {run.name: _found(grid.kind, run, out) for run in grid.runs}
 
@@ -87,21 +82,6 @@ def _illustrate(document: Mapping[str, Any], out: Path) -> None:
         else:
             (out / name).unlink(missing_ok=True)  # it shows an earlier grid
     write_report(out)
-
-
-def _claim(out: Path) -> BinaryIO:
-    if out.exists() and not out.is_dir():
-        raise InputError(f"--out {out} is a file, not a folder")
-    if holds_run(out, SERVER) or any((out / name).exists() for name in ("bench.json", AUDIT_FILE)):
-        raise InputError(f"{out} holds a single run, audit or benchmark. Choose another --out.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot create {out}: {error.strerror}") from error
-    held = storage.lock(out / _LOCK_FILE, _LOCK_SECONDS)
-    if held is None:
-        raise InputError(f"another sweep is using {out}. Wait for it, or choose another --out.")
-    return held
 
 
 def _begun(kind: Kind, out: Path) -> list[Path]:
