@@ -1,5 +1,11 @@
 """The speed benchmark's parts. Speed itself is never asserted in tests."""
 
+import json
+import subprocess
+import tomllib
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 
@@ -7,6 +13,7 @@ from dpzv.config import build_config, load_config
 from dpzv.experiments.bench import backbones, speed
 from dpzv.experiments.bench.communication import Link
 from dpzv.experiments.bench.plain import plain_loop_seconds, untrained_parties
+from dpzv.experiments.bench.probe import probe
 from dpzv.experiments.bench.runs import Bench
 from dpzv.runtime.local import run_locally
 from dpzv.runtime.progress import ignore
@@ -51,22 +58,21 @@ def test_network_time_is_that_of_the_busiest_client():
 
 
 def test_the_backbone_benchmark_runs_each_rival_and_compares_over_idle(tmp_path, monkeypatch):
-    tree = {"data": {"dataset": "digits", "clients": 1, "rows": 30}, "model": {"encoder": "cnn"}}
+    tree = {"data": {"dataset": "digits", "clients": 2, "rows": 30}, "model": {"encoder": "cnn"}}
     bench, seen = Bench(build_config(tree), tmp_path, print), []
 
-    def run(settings):
-        config = bench.variant(settings)
+    def in_this_process(command, input, **_):
+        job = json.loads(input)
+        config = build_config(tomllib.loads(job.pop("config")))
         seen.append((config.method, config.client("client1").tune, config.train.recompute))
-        party = {"peak_memory_bytes": 100 + 10 * len(seen) ** 2, "peak_cuda_bytes": None}
-        return {"parties": {"client1": party}}
+        found = probe(config, **job | {"out": Path(job["out"])})
+        found["peak_memory_bytes"] = found["idle"] + 10 * len(seen) ** 2
+        return subprocess.CompletedProcess(command, 0, json.dumps(found))
 
-    monkeypatch.setattr(bench, "run", run)
-    monkeypatch.setattr(backbones, "idle_memory", lambda imports: 100)
-    memory, step = (
-        t["rows"] for t in backbones.measure_backbone(bench, ["dpzv", "vafl"], 1)["tables"]
-    )
-    assert seen == [("frozen", "full", None), ("dpzv", "full", None)] + [
-        ("vafl", tune, recompute) for tune in ("full", "lora") for recompute in (False, True)
-    ]
+    monkeypatch.setattr(backbones, "subprocess", mock.Mock(run=in_this_process))
+    tables = backbones.measure_backbone(bench, ["dpzv", "vafl"], 2)["tables"]
+    memory, step = (table["rows"] for table in tables)
+    assert [method for method, *_ in seen[:2]] == ["frozen", "dpzv"]
+    assert seen[2:] == [("vafl", t, again) for t in ("full", "lora") for again in (False, True)]
     assert [row[2:] for row in memory[1:3]] == [[40, None, 4, None], [90, None, 9, 1 - 40 / 90]]
     assert step[0][2] == step[0][0] / step[0][1]

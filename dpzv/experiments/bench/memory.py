@@ -9,7 +9,7 @@ from dpzv.config import SERVER
 from dpzv.experiments.bench.runs import Bench, Cell, table
 
 _IDLE = "import {}; from dpzv.runtime.process import peak_memory; print(peak_memory())"
-CLIENT_IMPORTS = "dpzv.runtime.deployment, dpzv.runtime.client, dpzv.transport.dialer"
+_CLIENT_IMPORTS = "dpzv.runtime.deployment, dpzv.runtime.client, dpzv.transport.dialer"
 _SERVER_IMPORTS = "dpzv.runtime.deployment, dpzv.runtime.server, dpzv.runtime.hosting"
 
 
@@ -20,7 +20,7 @@ def idle_memory(imports: str) -> int:
 
 
 def measure_memory(bench: Bench, methods: Sequence[str]) -> dict[str, Any]:
-    idle_client, idle_server = idle_memory(CLIENT_IMPORTS), idle_memory(_SERVER_IMPORTS)
+    idle_client, idle_server = idle_memory(_CLIENT_IMPORTS), idle_memory(_SERVER_IMPORTS)
     # A step's memory does not depend on how many steps there are.
     short = {"network.transport": "grpc", "train.epochs": min(bench.config.train.epochs or 1, 1)}
     rows: list[list[Cell]] = []
