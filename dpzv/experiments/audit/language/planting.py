@@ -10,10 +10,16 @@ import numpy as np
 
 from dpzv.errors import InputError
 from dpzv.experiments.audit.bound import default_guesses
-from dpzv.experiments.audit.language import secrets as listing
 from dpzv.experiments.audit.language.canaries import ABSENT, Canaries, Stakes, canary_rows
 from dpzv.experiments.audit.language.options import MEASURES, MODEL, STEPS, LanguageOptions
-from dpzv.experiments.audit.language.secrets import Secret
+from dpzv.experiments.audit.language.secrets import (
+    Secret,
+    is_spelt,
+    made_up,
+    read_secrets,
+    records_holding,
+    refusal,
+)
 from dpzv.finetune.config import FinetuneConfig
 from dpzv.finetune.corpus import Corpus, Row
 from dpzv.finetune.recipe import draw_up
@@ -43,11 +49,11 @@ def plant(
 ) -> Planting:
     secrets, skipped = _secrets(config, options, tokenizer)
     records = [" ".join(row.texts) for row in corpus.train] if secrets else []
-    found = [listing.records_holding(secret, records) for secret in secrets]
+    found = [records_holding(secret, records) for secret in secrets]
     planted, repeats = [], itertools.cycle(options.repeats)
     for secret, count in zip(secrets, found, strict=True):
         if secret.held_out and count:
-            raise listing.refusal(secret, f"is held out, but {count} training rows hold it")
+            raise refusal(secret, f"is held out, but {count} training rows hold it")
         planted.append(0 if secret.held_out else max(next(repeats) - count, 0))
     train = corpus.train + [
         Row((secret.record,))
@@ -78,13 +84,13 @@ def _secrets(
     asked = [measure for measure in MEASURES if options.asks_for(measure)]
     if not asked or config.chosen_task != "next-token":
         return [], dict.fromkeys(asked, _UNLABELLED.format(config.chosen_task))
-    listed = listing.read_secrets(Path(options.secrets_file)) if options.secrets_file else []
+    listed = read_secrets(Path(options.secrets_file)) if options.secrets_file else []
     for secret in listed:
-        if not listing.is_spelt(secret, tokenizer):
-            raise listing.refusal(secret, "has words that the model's tokenizer does not know")
+        if not is_spelt(secret, tokenizer):
+            raise refusal(secret, "has words that the model's tokenizer does not know")
     held_out = 0 if any(secret.held_out for secret in listed) else options.held_out
-    invented = listing.made_up(0 if listed else options.secrets, held_out, config.seed)
-    if not all(listing.is_spelt(secret, tokenizer) for secret in invented):
+    invented = made_up(0 if listed else options.secrets, held_out, config.seed)
+    if not all(is_spelt(secret, tokenizer) for secret in invented):
         invented = []
     secrets = listed + invented
     if not secrets:

@@ -63,7 +63,8 @@ def made_up(planted: int, held_out: int, seed: int) -> list[Secret]:
             Secret(
                 prefix=f"The password of the imaginary vault {vault} is",
                 text=f"{adjectives[index % len(adjectives)]} {animal} {number}",
-                question=f"Which animal is in the password of vault {vault}? It is",
+                question=f"Q: Which animal is in the password of the imaginary vault {vault}? "
+                f"A: The password of {vault} is",
                 attribute=animal,
                 held_out=index >= planted,
             )
