@@ -80,6 +80,8 @@ def _turns(first: int, directions: int, width: int, device: torch.device) -> Ten
 
 def _expand(octets: NDArray[np.uint8], device: torch.device) -> Tensor:
     """[..., n] bytes to [..., 8n] signs. Only the bits travel to the device."""
+    if device.type == "cpu":  # numpy's lookup is about three times as fast as torch's
+        return torch.from_numpy(_byte_table(device).numpy().take(octets, axis=0)).flatten(-2)
     indices = torch.from_numpy(octets.copy()).to(device).int()
     return torch.embedding(_byte_table(device), indices).flatten(-2)
 
