@@ -105,7 +105,10 @@ def _times(
     rounds = []
     for index in range(repeats + 1):
         announce(f"timing round {index} of {repeats}" if index else "warming up")
-        rounds.append({name: each.timed(index) for name, each in steps.items()})
+        # A step's time depends on what memory the one before it left, so the order turns.
+        first = index % len(steps)
+        order = [*steps][first:] + [*steps][:first]
+        rounds.append({name: steps[name].timed(index) for name in order})
     del rounds[0]
 
     def ratio(one: str, other: str) -> list[Cell]:

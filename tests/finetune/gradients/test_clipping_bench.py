@@ -9,6 +9,7 @@ from dpzv.config.loading import to_toml
 from dpzv.errors import InputError
 from dpzv.experiments.bench import clipping
 from dpzv.experiments.bench.clipping_steps import Steps
+from dpzv.experiments.sweep.grid import expand
 from dpzv.finetune.config import load_finetune
 from dpzv.report.writing import write_report
 
@@ -64,3 +65,10 @@ def test_another_method_is_refused_before_anything_runs(tmp_path):
     with pytest.raises(InputError, match='needs method = "dp-sgd"'):
         clipping.measure_clipping(config, {"method": "sgd"}, tmp_path / "out", print, 1)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(("name", "count"), [("weight-tying", 60), ("weight-tying-reduced", 4)])
+def test_the_studys_specs_expand_to_valid_runs(name, count):
+    runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).runs
+    assert len(runs) == count
+    assert {run.config.train.batch_size for run in runs} == {24}
