@@ -34,6 +34,10 @@ class Recipe(Record):
 def draw_up(config: FinetuneConfig, rows: int) -> Recipe:
     privacy, train, cached = config.privacy, config.train, config.caches_states
     batch_size = min(train.batch_size or (4096 if cached else 64), rows)
+    if train.steps and train.epochs:
+        log.warning(
+            "train.steps = %s fixes the run's length, so train.epochs is unused", train.steps
+        )
     if train.steps or train.epochs:
         steps = train.steps or max(round((train.epochs or 0) * rows / batch_size), 1)
     else:

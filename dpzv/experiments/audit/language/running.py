@@ -188,9 +188,11 @@ class _Audit:
         self.bounds[game] = stakes[game].bound(scores, self._coins[game], self._plan, each)
 
     def _measure(self, phase: str, epsilon: float | None, untrained: bool) -> list[Measured]:
-        secrets, counter = self._planting.secrets, self._counter(phase, epsilon)
+        secrets, counter = self._planting.secrets, self._counter(phase, epsilon, "secrets")
         counter(0, len(secrets))
         return memorisation.measure(self._job, secrets, self._options, untrained, counter)
 
-    def _counter(self, phase: str, epsilon: float | None) -> Callable[[int, int], None]:
-        return lambda done, total: self._report(Progress(phase, done, total, epsilon))
+    def _counter(
+        self, phase: str, epsilon: float | None, unit: str = "steps"
+    ) -> Callable[[int, int], None]:
+        return lambda done, total: self._report(Progress(phase, done, total, epsilon, unit))
