@@ -48,7 +48,7 @@ class _Run(ClientRun):
 def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> dict[str, Any]:
     torch.set_num_threads(1)
     _import_all(config, client)
-    idle, found = peak_memory(), {}
+    idle = peak_memory()
     with Folder(out, client, False) as folder, _Run(config, folder, Supplied(), True) as run:
         training = _enrol(run, config)
         holding, schedule = run.client.holding, training.terms.plan.schedule
@@ -66,11 +66,11 @@ def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> di
             training.encoder(training.inputs()[:few])
 
         device = training.features.device
-        seconds = [_seconds(step if schedule.steps else forward, device) for _ in range(steps)]
+        work = (step, forward) if timed else (step if schedule.steps else forward,)
+        seconds = [[_seconds(part, device) for part in work] for _ in range(steps)]
         usage = run.trained(training)
-        if timed:
-            found["step"] = statistics.median(seconds)
-            found["forward"] = statistics.median(_seconds(forward, device) for _ in range(steps))
+    medians = map(statistics.median, zip(*seconds, strict=True))
+    found = dict(zip(("step", "forward"), medians, strict=True)) if timed else {}
     return found | usage.model_dump() | {"idle": idle, "rows": schedule.largest_batch}
 
 
