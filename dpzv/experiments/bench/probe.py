@@ -74,7 +74,7 @@ def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> di
     return found | usage.model_dump() | {"idle": idle, "rows": schedule.largest_batch}
 
 
-def _enrol(run: _Run, config: Config) -> Training:
+def _enrol(run: ClientRun, config: Config) -> Training:
     data, talk = config.data, run.client.converse()
     keys, counts = split(
         run.client.holding.keys,
