@@ -23,9 +23,8 @@ def audit(
     The audit's own keys are set like any other: --set audit.confidence=0.99, or, for the lower
     bound on ε alone, --set audit.parts=bound.
     """
-    from dpzv.config.loading import parse_settings, read_toml
+    from dpzv.config.loading import is_finetune, parse_settings, read_toml
     from dpzv.experiments.audit.verdict import EXCEEDED
-    from dpzv.finetune.config import is_finetune
 
     show_logs()
     overrides = parse_settings(settings or ())

@@ -33,6 +33,7 @@ def show_logs(stamped: bool = False) -> None:
     logger = logging.getLogger("dpzv")
     logger.handlers, logger.propagate = [_Lines(stamped)], False
     logger.setLevel(logging.INFO if stamped else logging.WARNING)
+    logging.getLogger("dpzv.backbone").setLevel(logging.INFO)  # one pass may take minutes
 
 
 def say(*lines: str) -> None:

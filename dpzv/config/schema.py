@@ -96,12 +96,12 @@ class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
 
-class Privacy(Section):
+class Budget(Section):
+    """The keys of `[privacy]` that fine-tuning has too."""
+
     epsilon: Epsilon = 1.0
     delta: Delta = 1e-5
-    accounting: Literal["strict", "paper"] = "strict"
     clip: Positive | None = None
-    head_share: Annotated[float, Field(ge=0.01, le=0.99)] | None = None
     insecure_noise_seed: int | None = None
     ledger: str | None = None
     lifetime_epsilon: Positive | None = None
@@ -112,6 +112,11 @@ class Privacy(Section):
         if [self.ledger, self.lifetime_epsilon, self.lifetime_delta].count(None) in (1, 2):
             raise ValueError("set ledger, lifetime_epsilon and lifetime_delta together")
         return self
+
+
+class Privacy(Budget):
+    accounting: Literal["strict", "paper"] = "strict"
+    head_share: Annotated[float, Field(ge=0.01, le=0.99)] | None = None
 
 
 class Upload(Section):

@@ -10,12 +10,10 @@ from pydantic import Field, model_validator
 
 from dpzv.config.loading import flatten, is_finetune, overridden, read_tree, validate
 from dpzv.config.schema import (
+    Budget,
     Columns,
     Count,
-    Delta,
     Device,
-    Epsilon,
-    Fraction,
     Name,
     Names,
     Positive,
@@ -24,8 +22,6 @@ from dpzv.config.schema import (
 )
 from dpzv.errors import InputError
 from dpzv.finetune.catalogue import KNOWN
-
-__all__ = ["Data", "FinetuneConfig", "build_finetune", "is_finetune", "load_finetune"]
 
 Task = Literal["prompt", "classifier", "next-token"]
 
@@ -95,23 +91,10 @@ class Prompt(Section):
     loss: Literal["labels", "vocabulary"] = "labels"
 
 
-class Privacy(Section):
-    epsilon: Epsilon = 1.0
-    delta: Delta = 1e-5
+class Privacy(Budget):
     delta_exponent: Annotated[float, Field(ge=1, le=2)] | None = None
-    clip: Positive | None = None
     clipping: Literal["ghost", "per-sample"] = "ghost"
     sampling: Literal["poisson", "shuffle"] | None = None
-    insecure_noise_seed: int | None = None
-    ledger: str | None = None
-    lifetime_epsilon: Positive | None = None
-    lifetime_delta: Fraction | None = None
-
-    @model_validator(mode="after")
-    def _whole_lifetime(self) -> Self:
-        if [self.ledger, self.lifetime_epsilon, self.lifetime_delta].count(None) in (1, 2):
-            raise ValueError("set ledger, lifetime_epsilon and lifetime_delta together")
-        return self
 
 
 class Train(Section):

@@ -15,7 +15,7 @@ from dpzv.data.images import dataset_root
 from dpzv.data.tables.decoding import open_text
 from dpzv.data.tables.grid import Source
 from dpzv.errors import InputError
-from dpzv.finetune.catalogue import HUB, KNOWN
+from dpzv.finetune.catalogue import KNOWN, layout
 from dpzv.finetune.config import Data, FinetuneConfig
 from dpzv.finetune.corpus import Corpus, Row, at_most, hold_out, shots
 from dpzv.finetune.prompts import template_columns
@@ -102,13 +102,13 @@ def _corpus(
 
 def _from_tables(config: FinetuneConfig, opened: Mapping[str, tables.Table]) -> Corpus:
     data, task, first = config.data, config.chosen_task, opened["train"]
-    known = KNOWN[data.dataset] if data.dataset else None
+    known = layout(data.dataset) if data.dataset else None
     label = None if task == "next-token" else known.label if known else data.label
     if task == "prompt":
         columns, classes = template_columns(config.template), list(config.label_words)
     else:
-        columns = data.text or list(known.text if known else _only_text(first, data.label))
-        classes = list(known.label_words) if known else data.classes or []
+        columns = data.text or list(known.columns if known else _only_text(first, data.label))
+        classes = list(KNOWN[data.dataset].label_words) if data.dataset else data.classes or []
     if len(columns) > 2 and task == "classifier":
         raise InputError("data.text: a classifier reads one text column, or a pair")
     if label is not None and first.require(label) in map(first.find, columns):
@@ -123,12 +123,15 @@ def _from_tables(config: FinetuneConfig, opened: Mapping[str, tables.Table]) -> 
 def _open_known(data: Data) -> dict[str, tables.Table]:
     """GLUE keeps its test labels secret, so its `dev` rows are the test rows."""
     assert data.dataset is not None
-    root, known = dataset_root(data.dataset, data.root), KNOWN[data.dataset]
+    root, known = dataset_root(data.dataset, data.root), layout(data.dataset)
     if data.root is None and not root.is_dir():
-        splits = hub.load_splits(f"{HUB}:{data.dataset}", "label")
+        splits = hub.load_splits(str(known.hub), "label")
         frames = {"train": splits["train"].to_pandas(), "test": splits["validation"].to_pandas()}
+        classes = dict(enumerate(KNOWN[data.dataset].label_words))
         for frame in frames.values():
-            frame[known.label] = frame["label"].map(dict(enumerate(known.label_words)))
+            frame[known.label] = frame["label"].map(
+                dict(enumerate(KNOWN[data.dataset].label_words))
+            )
         return {part: tables.read_table(SERVER, frame, None) for part, frame in frames.items()}
     opened = {}
     for part, stems in {"train": ["train"], "test": ["dev", "heldout"]}.items():

@@ -4,19 +4,14 @@ from pathlib import Path
 from typing import Protocol
 
 from dpzv.config import Config
+from dpzv.config.schema import Budget
 from dpzv.privacy.lifetime import LifetimeBudget
 from dpzv.privacy.plan import Neighbours
 
 
-class _Lifetime(Protocol):
-    ledger: str | None
-    lifetime_epsilon: float | None
-    lifetime_delta: float | None
-
-
 class _Budgeted(Protocol):
     @property
-    def privacy(self) -> _Lifetime: ...
+    def privacy(self) -> Budget: ...
 
 
 def lifetime_budget(

@@ -14,9 +14,9 @@ from federations import REPOSITORY, require_data, run_command
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpzv.config.loading import flatten, load_config
+from dpzv.config.loading import flatten, is_finetune, load_config
 from dpzv.errors import InputError, RunError
-from dpzv.finetune.config import build_finetune, is_finetune, load_finetune
+from dpzv.finetune.config import build_finetune, load_finetune
 from dpzv.finetune.prompts import Prompter
 from dpzv.finetune.reading import read_corpus
 from dpzv.finetune.running import finetune

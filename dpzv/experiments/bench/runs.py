@@ -14,10 +14,10 @@ from dpzv import storage
 from dpzv.config import Config, build_config
 from dpzv.config.loading import to_toml
 from dpzv.errors import InputError
+from dpzv.runtime.folder import BENCH_FILE
 from dpzv.runtime.process import thread_share
 from dpzv.runtime.simulation import simulate
 
-BENCH_FILE = "bench.json"
 DEFAULT_CONFIG = {
     "method": "dpzv",
     "data": {"dataset": "mnist", "clients": 4},

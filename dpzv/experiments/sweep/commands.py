@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from dpzv.config.loading import is_finetune
 from dpzv.errors import InputError
 from dpzv.experiments.sweep.kinds import Kind
 from dpzv.experiments.sweep.spec import Settings, Spec
-from dpzv.finetune.config import is_finetune
 
 
 def choose_kind(spec: Spec, origin: Path, tree: Mapping[str, Any], settings: Settings) -> Kind:
