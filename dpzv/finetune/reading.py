@@ -129,9 +129,7 @@ def _open_known(data: Data) -> dict[str, tables.Table]:
         frames = {"train": splits["train"].to_pandas(), "test": splits["validation"].to_pandas()}
         classes = dict(enumerate(KNOWN[data.dataset].label_words))
         for frame in frames.values():
-            frame[known.label] = frame["label"].map(
-                dict(enumerate(KNOWN[data.dataset].label_words))
-            )
+            frame[known.label] = frame["label"].map(classes)
         return {part: tables.read_table(SERVER, frame, None) for part, frame in frames.items()}
     opened = {}
     for part, stems in {"train": ["train"], "test": ["dev", "heldout"]}.items():
