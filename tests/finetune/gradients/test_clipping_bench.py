@@ -67,7 +67,7 @@ def test_another_method_is_refused_before_anything_runs(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("name", "count"), [("weight-tying", 60), ("weight-tying-reduced", 4)])
+@pytest.mark.parametrize(("name", "count"), [("weight-tying", 60), ("weight-tying-reduced", 6)])
 def test_the_studys_specs_expand_to_valid_runs(name, count):
     runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).runs
     assert len(runs) == count
