@@ -16,6 +16,11 @@ def quote(text: str) -> str:
     return repr(text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "...")
 
 
+def cause(error: Exception) -> str:
+    """A library's error inside a message of ours: its type, and its text on one short line."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
 def figure(value: float | None) -> str:
     if value is None:
         return "n/a"

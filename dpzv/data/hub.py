@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from dpzv.errors import InputError
-from dpzv.text import quote
+from dpzv.text import cause, quote
 
 
 def load_splits(name: str, label: str) -> dict[str, Any]:
@@ -21,9 +21,8 @@ def load_splits(name: str, label: str) -> dict[str, Any]:
             datasets.load_from_disk(path) if saved else datasets.load_dataset(path, subset or None)
         )
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
         raise InputError(
-            f"data.hub: cannot load {name!r} ({type(error).__name__}: {cause}). Check the name, or "
+            f"data.hub: cannot load {name!r} ({cause(error)}). Check the name, or "
             "set data.root to the data set's files."
         ) from error
     splits = {

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.errors import InputError
-from dpzv.text import quote
+from dpzv.text import cause, quote
 
 Precision = Literal["fp32", "bf16"]
 _PIECE = 2**22
@@ -130,8 +130,7 @@ def _loading(name: str, role: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"{role}: cannot load {name!r}. It must be a Hugging Face model's name or folder, "
-            f"with safetensors weights and no code of its own. ({type(error).__name__}: {cause})"
+            f"with safetensors weights and no code of its own. ({cause(error)})"
         ) from error

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dpzv.config.loading import anchored, key_parts, overridden, read_toml
+from dpzv.config.loading import anchored, key_parts, read_toml
 from dpzv.errors import InputError
 from dpzv.experiments.sweep.commands import choose_kind
 from dpzv.experiments.sweep.kinds import ORIGIN, Kind
@@ -72,9 +72,7 @@ class _Base:
 
     def build(self, settings: Settings) -> Any:
         ours = anchored(nested(self._fixed | settings), self._folder)
-        tables = (key for key in WHOLE_TABLES if isinstance(settings.get(key), Mapping))
-        tree = overridden(self._tree, dict.fromkeys(tables))  # so that nothing is merged
-        return self.kind.build(tree, dotted(ours, settings) | self._overrides)
+        return self.kind.build(self._tree, dotted(ours, settings) | self._overrides)
 
     def changes(self, settings: Settings, config: Any) -> Settings:
         """The settings that make a difference, so that two spellings of a cell share a name."""

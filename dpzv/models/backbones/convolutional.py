@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from dpzv.errors import InputError
 from dpzv.models.backbones.base import Backbone, Settings
 from dpzv.models.backbones.pixels import PRETRAINED_SIZE, Pixels, scaled
+from dpzv.text import cause
 
 _WEIGHTS_FILE = "model.safetensors"
 _CHANNELS = (3, 16, 32, 64)
@@ -126,8 +127,7 @@ def _weights_file(pretrained: str, role: str) -> Path:
     try:
         return Path(hf_hub_download(pretrained, _WEIGHTS_FILE))
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"{role}: cannot load {pretrained!r}. It must be a Hugging Face model's name, or a "
-            f"folder, with a {_WEIGHTS_FILE}. ({type(error).__name__}: {cause})"
+            f"folder, with a {_WEIGHTS_FILE}. ({cause(error)})"
         ) from error
