@@ -21,7 +21,6 @@ _MARKS = (  # UTF-32's mark starts with UTF-16's, so it goes first
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
-_SET_ENCODING = "Save the file as UTF-8, or set `encoding` for this party"
 
 
 def open_text(source: Source, path: Path, stated: str | None) -> IO[str]:
@@ -47,7 +46,8 @@ def _encoding(source: Source, path: Path, stated: str | None) -> str:
             "a".encode(stated)
         except (LookupError, ValueError) as error:
             raise source.error(
-                f'`encoding` is {quote(stated)}, which is not known. Use a name such as "utf-8".'
+                f"{source.key('encoding')} is {quote(stated)}, which is not known. "
+                'Use a name such as "utf-8".'
             ) from error
     marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
     known = marked or stated or _unmarked_utf16(head)
@@ -57,17 +57,18 @@ def _encoding(source: Source, path: Path, stated: str | None) -> str:
     if failure is None:
         return known or "utf-8"
     line, block = failure
+    remedy = "Save the file as UTF-8" + source.advice("encoding", ", or set {}")
     if known:
-        raise source.error(f"the text is not valid {known}. {_SET_ENCODING}.", line)
+        raise source.error(f"the text is not valid {known}. {remedy}.", line)
     if not _looks_western(block) or _first_failure(source, path, "cp1252"):
         raise source.error(
             "the text is neither UTF-8 nor Windows-1252 throughout. "
-            f'{_SET_ENCODING}, such as "cp1251", "gbk" or "shift_jis".',
+            f'{remedy}, such as "cp1251", "gbk" or "shift_jis".',
             line,
         )
     source.notify(
-        "the text is not UTF-8, and is read as Windows-1252. "
-        "If that is wrong, set `encoding` for this party."
+        "the text is not UTF-8, and is read as Windows-1252."
+        + source.advice("encoding", " If that is wrong, set {}.")
     )
     return "cp1252"
 

@@ -147,10 +147,10 @@ def _check_row(source: Source, layout: Layout, line: int, row: Sequence[str]) ->
         if len(row) > named
         else "Complete the row or remove it"
     )
+    remedy += source.advice("delimiter", f", or set {{}} if it is not {quote(layout.delimiter)}")
     raise source.error(
         f"the row {quote(layout.delimiter.join(row))} has {count_of(len(row), 'cell')}, but the "
-        f"header names {count_of(named, 'column')}. {remedy}, or set `delimiter` for this party "
-        f"if it is not {quote(layout.delimiter)}.",
+        f"header names {count_of(named, 'column')}. {remedy}.",
         line,
     )
 

@@ -33,7 +33,8 @@ def read_parquet(source: Source, path: Path, id_column: str | None) -> Grid:
             source.check_width(len(file.schema_arrow))
             table = pa.Table.from_batches(file.iter_batches(use_threads=False), file.schema_arrow)
         table.validate(full=True)
-        indexes = (table.schema.pandas_metadata or {}).get("index_columns", [])
+        described = table.schema.pandas_metadata or {}
+        indexes = described.get("index_columns", [])
     except (pa.ArrowException, OSError, ValueError) as error:
         raise source.error(
             f"the Parquet file is damaged or cut short ({printable(str(error))[:200]}). "
@@ -51,7 +52,14 @@ def read_parquet(source: Source, path: Path, id_column: str | None) -> Grid:
             span = range(index["start"], index["stop"], index["step"])
             if len(span) == table.num_rows and not any(_is_id(n, id_column) for n, _ in named):
                 named.insert(0, (str(index["name"]), pa.array(span, pa.int64())))
-    return _grid(source, named, table.num_rows, id_column)
+    grid = _grid(source, named, table.num_rows, id_column)
+    # Parquet gives categories of numbers back as plain numbers.
+    grid.categorical |= {
+        str(column.get("field_name")).strip()
+        for column in described.get("columns", [])
+        if column.get("pandas_type") == "categorical"
+    }
+    return grid
 
 
 def read_frame(source: Source, frame: "pandas.DataFrame", id_column: str | None) -> Grid:
@@ -99,6 +107,7 @@ def _grid(source: Source, named: list[tuple[str, Array]], rows: int, id_column: 
     grid = Grid([], [], np.arange(1, rows + 1), point_is_usual=True)
     for name, array in named:
         if pa.types.is_dictionary(array.type):
+            grid.categorical.add(name.strip())
             array = array.cast(array.type.value_type)
         column = _ids(source, array) if _is_id(name, id_column) else _stored(array)
         if column is None:

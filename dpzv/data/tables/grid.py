@@ -1,5 +1,6 @@
 """What each file format hands over: named columns, and where every row came from."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,16 +13,32 @@ from dpzv.errors import InputError
 
 @dataclass
 class Source:
-    """A party's file, as messages name it, and the notices gathered about it."""
+    """A party's file, as messages name it, and the notices gathered about it.
+
+    Messages speak of a party and of the keys in its config section. A caller with another config
+    gives `keys`, such as {"encoding": "data.encoding"}: messages then name no party, and advise
+    only those keys.
+    """
 
     party: str
     path: str | None  # None for a DataFrame
     unit: str = "line"
     notices: list[str] = field(default_factory=list)
+    keys: Mapping[str, str] | None = None
+
+    def key(self, name: str) -> str:
+        """The config key `name`, as the user spells it."""
+        return (self.keys or {}).get(name, f"`{name}`")
+
+    def advice(self, name: str, words: str) -> str:
+        """`words` with the key `name` in place of "{}", or "" if the user has no such key."""
+        if self.keys is None:
+            return words.replace("{}", f"`{name}` for this party", 1)
+        return words.replace("{}", self.keys[name], 1) if name in self.keys else ""
 
     def place(self, line: int | None = None) -> str:
         origin = "DataFrame" if self.path is None else f"file {self.path}"
-        whole = f"party {self.party!r}, {origin}"
+        whole = f"party {self.party!r}, {origin}" if self.keys is None else origin
         return whole if line is None else f"{whole}, {self.unit} {line}"
 
     def error(self, cause: str, line: int | None = None) -> InputError:
@@ -50,6 +67,7 @@ class Grid:
     lines: NDArray[np.int64]  # where each row starts in the file, from 1
     header_line: int | None = None
     point_is_usual: bool = False  # whether the format suggests that 1.234 is a little over 1
+    categorical: set[str] = field(default_factory=set)  # columns stored with the type "category"
 
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Leave out the other rows, a chunk at a time so that memory does not double."""

@@ -62,7 +62,8 @@ def find_layout(source: Source, file: IO[str], id_column: str | None, dialect: D
     stated = "\t" if dialect.delimiter in ("tab", "\\t") else dialect.delimiter
     if stated is not None and (len(stated) != 1 or not stated.isascii() or stated in '"\r\n\0'):
         raise source.error(
-            f'`delimiter` is {quote(stated)}. Set it to one ASCII character, such as ";".'
+            f"{source.key('delimiter')} is {quote(stated)}. "
+            'Set it to one ASCII character, such as ";".'
         )
     delimiters = _DELIMITERS if stated is None else (stated,)
     tried = {each: try_layout(file, each, True, id_column, dialect) for each in delimiters}

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -45,13 +46,15 @@ def read_table(
     source: "Path | pandas.DataFrame",
     id_column: str | None,
     dialect: Dialect = _DETECT_ALL,
+    *,
+    keys: Mapping[str, str] | None = None,
 ) -> Table:
     """Read CSV or TSV (gzipped too), Parquet, xlsx or a DataFrame. Content decides, not suffix.
 
-    With no `id_column`, the rows get the IDs "1", "2", ...
+    With no `id_column`, the rows get the IDs "1", "2", ... For `keys`, see `Source`.
     """
     is_path = isinstance(source, str | os.PathLike)
-    origin = Source(party, str(source) if is_path else None)
+    origin = Source(party, str(source) if is_path else None, keys=keys)
     if dialect.header is not None and not any(name.strip() for name in dialect.header):
         raise origin.error("`header` is empty. List the column names, or leave it out.")
     if is_path:
@@ -63,6 +66,13 @@ def read_table(
             raise origin.error(f"got {type(source).__name__}. Pass a path or a pandas DataFrame.")
         grid = read_frame(origin, source, id_column)
     return _table(origin, grid, id_column, dialect)
+
+
+def read_records(source: Source, frame: "pandas.DataFrame", lines: Sequence[int]) -> Table:
+    """The table of records that the caller has parsed from these `lines` of `source`."""
+    grid = read_frame(source, frame, None)
+    source.unit, grid.lines = "line", np.array(lines, np.int64)
+    return _table(source, grid, None, _DETECT_ALL)
 
 
 def _read_file(source: Source, path: Path, id_column: str | None, dialect: Dialect) -> Grid:
@@ -100,8 +110,8 @@ def _table(source: Source, grid: Grid, id_column: str | None, dialect: Dialect) 
     if position is None:
         if grid.header_line and dialect.header is None and has_numbers(grid.names):
             source.notify(
-                "this row has numbers, and is read as the column names. "
-                "If it is data, set `header` for this party.",
+                "this row has numbers, and is read as the column names. If it is data, "
+                + (source.advice("header", "set {}.") or "add a header row."),
                 grid.header_line,
             )
         taken = {name_key(name) for name in grid.names}
@@ -162,14 +172,17 @@ def _counts_rows(chunks: list[arrays.Array]) -> bool:
 
 def _check_names(source: Source, grid: Grid) -> None:
     if not grid.names:
-        raise source.error("no column has a name. Add a header row, or set `header`.")
+        raise source.error(
+            f"no column has a name. Add a header row{source.advice('header', ', or set {}')}."
+        )
     seen: dict[str, str] = {}
     for name in grid.names:
         key = name_key(name)
         if key in seen:
+            or_header = source.advice("header", ", or set {} if this row is data")
             raise source.error(
                 f"duplicate column name: {quote(seen[key])} and {quote(name)}. Rename one (case "
-                "and spaces do not count), or set `header` for this party if this row is data.",
+                f"and spaces do not count){or_header}.",
                 grid.header_line,
             )
         seen[key] = name

@@ -108,7 +108,7 @@ def _choose_sheet(
     if len(found) > 1:
         raise source.error(
             f"the sheets {_titles([sheet for sheet, _, _ in found])} could each be the table. "
-            "Set `sheet` for this party."
+            + (source.advice("sheet", "Set {}.") or "Keep one of them.")
         )
     sheet, header, head = found[0]
     notify_titles(source, header, head)
