@@ -71,6 +71,16 @@ def _as_text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _id_columns(value: Any) -> str | list[str]:
+    """One column is always its name alone, since stored settings are compared as written."""
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list | tuple) or not all(isinstance(name, str) for name in value):
+        raise ValueError("must be a column's name, or a list of names")
+    names = _distinct(list(value))
+    return names if len(names) > 1 else names[0]
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -204,22 +214,23 @@ class Network(Section):
 
 
 class Column(Section):
-    """What the config states about a column, so that nothing need be fitted."""
+    """What the config states about a column. With a range or categories, nothing is fitted."""
 
     range: Range | None = None
     categories: Names | None = None
+    type: Literal["number", "category"] | None = None
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
-        if (self.range is None) == (self.categories is None):
-            raise ValueError("state either range or categories")
+        if [self.range, self.categories, self.type].count(None) != 2:
+            raise ValueError("state either range or categories, or else type")
         return self
 
 
 class Party(Section):
     data: str | None = None
     test_data: str | None = None
-    id: str = "id"
+    id: Annotated[str | list[str], BeforeValidator(_id_columns)] = "id"
     use: list[str] | None = None
     drop: list[str] = Field(default_factory=list)
     columns: dict[str, Column] = Field(default_factory=dict)
@@ -227,10 +238,14 @@ class Party(Section):
     encoding: str | None = None
     delimiter: str | None = None
     decimal: Literal[".", ","] | None = None
-    date_order: Literal["dmy", "mdy"] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
     sheet: str | None = None
     device: Device | None = None
     threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+
+    @property
+    def id_columns(self) -> tuple[str, ...]:
+        return (self.id,) if isinstance(self.id, str) else tuple(self.id)
 
 
 class Server(Party):

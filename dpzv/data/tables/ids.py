@@ -18,6 +18,8 @@ from dpzv.text import quote
 
 _SCIENTIFIC = re.compile(r"([0-9](?:[.,][0-9]{1,20})?)[eE]\+?([0-9]{1,2})")
 _POINT_ZERO = re.compile(r"[.,]0+$")
+_PUNCTUATION = re.compile(r"^\W+|\W+$|[\s_-]+")
+_PART = re.compile(r"((?:[^\\|]|\\.)+)", re.DOTALL)
 _EXCEL_DIGITS = 15
 _TRIED = 2_000  # of one side's IDs, against all of the other's
 
@@ -36,17 +38,30 @@ def float_id(source: Source, value: float, line: int, digits: int = 53) -> str:
     )
 
 
+def join_id(cells: Sequence[str]) -> str:
+    """One ID from a row's ID cells: ("c7", "May") is "c7|May". Different cells never join alike."""
+    if len(cells) == 1:
+        return cells[0]
+    return "|".join(cell.replace("\\", "\\\\").replace("|", "\\|") for cell in cells)
+
+
+def split_id(id_: str, columns: int) -> list[str]:
+    """The cells from which `join_id` made `id_`."""
+    if columns == 1:
+        return [id_]
+    return [re.sub(r"\\([\\|])", r"\1", part) for part in _PART.findall(id_)]
+
+
 def checked_ids(source: Source, name: str, text: Array, lines: NDArray[np.int64]) -> list[str]:
-    """The IDs, which must all be filled and differ."""
-    if text.null_count:
-        raise source.error(
-            f"the ID in column {quote(name)} is empty ({count_of(text.null_count, 'such row')}). "
-            "Give each row an ID, and remove rows that are not data, such as units or notes.",
-            int(lines[arrays.first(arrays.mask(text.is_null()))]),
-        )
-    ids: list[str] = text.to_pylist()
-    if not pc.all(pc.string_is_ascii(text)).as_py():
-        ids = [unicodedata.normalize("NFC", each) for each in ids]
+    return joined_ids(source, [name], [text], lines)
+
+
+def joined_ids(
+    source: Source, names: Sequence[str], texts: Sequence[Array], lines: NDArray[np.int64]
+) -> list[str]:
+    """Each row's ID, from the ID columns. Their cells must all be filled, and the IDs differ."""
+    columns = [_filled(source, name, text, lines) for name, text in zip(names, texts, strict=True)]
+    ids = columns[0] if len(names) == 1 else list(map(join_id, zip(*columns, strict=True)))
     if len(set(ids)) == len(ids):
         return ids
     seen: dict[str, int] = {}
@@ -54,13 +69,26 @@ def checked_ids(source: Source, name: str, text: Array, lines: NDArray[np.int64]
     remedy = (
         "A spreadsheet seems to have rounded the IDs: export them again, as text."
         if _SCIENTIFIC.fullmatch(ids[row])
-        else "Keep one row per ID."
+        else "Keep one row per ID, or list in `id` all the columns that tell rows apart."
     )
     raise source.error(
         f"duplicate ID {quote(ids[row])}, which is also on {source.unit} {lines[seen[ids[row]]]} "
         f"({count_of(len(ids) - len(set(ids)), 'duplicate')} in all). {remedy}",
         int(lines[row]),
     )
+
+
+def _filled(source: Source, name: str, text: Array, lines: NDArray[np.int64]) -> list[str]:
+    if text.null_count:
+        raise source.error(
+            f"the ID in column {quote(name)} is empty ({count_of(text.null_count, 'such row')}). "
+            "Give each row an ID, and remove rows that are not data, such as units or notes.",
+            int(lines[arrays.first(arrays.mask(text.is_null()))]),
+        )
+    cells: list[str] = text.to_pylist()
+    if pc.all(pc.string_is_ascii(text)).as_py():
+        return cells
+    return [unicodedata.normalize("NFC", cell) for cell in cells]
 
 
 def _without_point_zero(text: str) -> str:
@@ -75,6 +103,8 @@ _CAUSES: tuple[tuple[Callable[[str], str], str], ...] = (
         lambda text: _without_point_zero(text).lstrip("0").casefold(),
         'they differ in more than one of ".0" at the end, leading zeros and letter case',
     ),
+    (lambda text: _PUNCTUATION.sub("", text), "they differ in quotes, spaces or punctuation"),
+    (lambda text: "|".join(sorted(text.split("|"))), "their columns are listed in another order"),
 )
 
 

@@ -1,5 +1,7 @@
 """One party's table: its IDs and its columns."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import pyarrow as pa
 
@@ -20,10 +22,16 @@ class Table(Columns):
     """Rows in file order. `ids` are unique, non-empty text; `names` are the other columns."""
 
     def __init__(
-        self, source: Source, grid: Grid, dialect: Dialect, id_name: str, ids: list[str]
+        self,
+        source: Source,
+        grid: Grid,
+        dialect: Dialect,
+        id_names: str | Sequence[str],
+        ids: list[str],
     ) -> None:
         super().__init__(source, grid, dialect)
-        self.id_name: str = id_name
+        self.id_names = (id_names,) if isinstance(id_names, str) else tuple(id_names)
+        self.id_name: str = self.id_names[0]
         self.ids: list[str] = ids
 
     def texts(self, name: str, most: int | None = None) -> list[str]:
