@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from dpzv.memory import Need, require_memory
 from dpzv.record import Record
 
 _CHUNK_ROWS = 8192
@@ -21,8 +22,20 @@ class Projection(Record):
 
 def fit_projection(matrix: NDArray[np.float32], count: int) -> Projection:
     """On `count` partly whitened components."""
+    inputs = matrix.shape[1]
+    keys = "the features per client (data.side, data.clients), or unset model.components"
+    # The axes are stored as Python floats.
+    stored = Need(
+        "its principal components", "model.components", 0, 40 * inputs * min(count, inputs)
+    )
+    require_memory("a client", [axes_need(inputs, keys), stored], torch.device("cpu"))
     mean, axes = principal_axes(matrix, count, _WHITENING)
     return Projection(mean=mean.tolist(), axes=axes.tolist())
+
+
+def axes_need(inputs: int, keys: str) -> Need:
+    """The covariance, its eigenvectors and LAPACK's workspace of twice that size, in float64."""
+    return Need(f"the principal components of {inputs:,} features", keys, 0, 32 * inputs**2)
 
 
 def principal_axes(

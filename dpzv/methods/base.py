@@ -9,6 +9,14 @@ from torch import Tensor, nn
 
 from dpzv.privacy.mechanisms import GaussianMechanism
 
+_BATCHES = 8
+_LARGEST_BATCH = 8192
+
+
+def batch_count(rows: int, batch_size: int | None) -> int:
+    """How many batches an epoch has, under every method."""
+    return math.ceil(rows / (batch_size or min(math.ceil(rows / _BATCHES), _LARGEST_BATCH)))
+
 
 @dataclass(frozen=True)
 class Defaults:
@@ -78,6 +86,14 @@ class Method(ABC):
 
     def reply_size(self, rows: int) -> int:
         return self.link.directions
+
+    def client_entries(self, rows: int, weights: int) -> int:
+        """About how many float32 entries a client's step holds at once, at least."""
+        return 4 * rows * self.link.width
+
+    def server_entries(self, rows: int) -> int:
+        """The same for `answer`, whose clipping and noise are in float64."""
+        return 8 * rows * self.link.width
 
     @abstractmethod
     def answer(

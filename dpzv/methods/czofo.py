@@ -26,6 +26,12 @@ class Czofo(Method):
 
         return first_order(encoder, at_embeddings)
 
+    def client_entries(self, rows: int, weights: int) -> int:
+        return rows * self.link.directions * self.link.width
+
+    def server_entries(self, rows: int) -> int:
+        return 2 * rows * self.link.directions * self.link.width
+
     def answer(
         self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
     ) -> Tensor:

@@ -43,6 +43,16 @@ class Dpzv(Method):
         shape = rows, self.link.directions
         return shape if self.link.per_unit else (*shape, self.link.width)
 
+    def client_entries(self, rows: int, weights: int) -> int:
+        width, directions = self.link.width, self.link.directions
+        if not self.link.per_unit:
+            return 2 * rows * directions * width
+        signs = directions * weights // width
+        return signs + max(signs + rows * (4 * width + 8 * directions), width * directions)
+
+    def server_entries(self, rows: int) -> int:
+        return 5 * rows * self.link.directions
+
     def answer(
         self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
     ) -> Tensor:

@@ -92,6 +92,22 @@ def fit_refit(
         )
 
 
+def refit_bytes(rows: int, width: int, outputs: int) -> int:
+    """About the peak of `fit_refit` on [rows, width], at least."""
+    folds = _fold_count(rows)
+    # A weight has its gradient, two moments, an average and the best so far; or L-BFGS's history.
+    weights = folds * width * max(6 * _hidden_sizes(folds)[0], 24 * outputs)
+    return 4 * (rows * width + max(rows * width, weights))
+
+
+def _fold_count(rows: int) -> int:
+    return 5 if rows < 10_000 else 3 if rows < 40_000 else 1
+
+
+def _hidden_sizes(folds: int) -> list[int]:
+    return [256, 64] if folds == 1 else [64, 64]
+
+
 @torch.no_grad()
 def apply_in_chunks(module: nn.Module, inputs: Tensor) -> Tensor:
     """A module's outputs for many rows, in bounded memory."""
@@ -107,7 +123,7 @@ class _Folds:
         self.inputs, self.targets = inputs[order], targets[order]
         self.loss = Loss(task, inputs.device)
         self.outputs = task.outputs
-        self.count = 5 if rows < 10_000 else 3 if rows < 40_000 else 1
+        self.count = _fold_count(rows)
         self.held = max(1, rows // 5 if self.count == 5 else min(rows // 10, _HELD_OUT_ROWS))
         position = torch.arange(rows, device=inputs.device) // self.held
         self.trains = position != torch.arange(self.count, device=inputs.device)[:, None]
@@ -160,8 +176,9 @@ class _Folds:
         return member
 
     def _network(self, columns: int) -> Member:
-        hidden, rate, rounds = ([256, 64], 1e-2, 20) if self.count == 1 else ([64, 64], 3e-3, 40)
-        member = Member(self.count, [columns, *hidden, self.outputs]).to(self.inputs.device)
+        rate, rounds = (1e-2, 20) if self.count == 1 else (3e-3, 40)
+        sizes = [columns, *_hidden_sizes(self.count), self.outputs]
+        member = Member(self.count, sizes).to(self.inputs.device)
         optimiser = torch.optim.AdamW(member.parameters(), lr=rate, weight_decay=0.05, fused=True)
         batch = min(max(self.rows // 50, 64), 256)
         period = min(max(self.rows // (2 * batch), 10), 200)

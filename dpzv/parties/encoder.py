@@ -1,19 +1,27 @@
 """A client's encoder at its start."""
 
 import hashlib
+import math
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from dpzv.config import Config
 from dpzv.data.holding import Matrix
-from dpzv.data.projection import principal_axes
+from dpzv.data.projection import axes_need, principal_axes
+from dpzv.data.split import Counts
 from dpzv.errors import InputError
+from dpzv.memory import require_memory
+from dpzv.methods import method_class
+from dpzv.methods.base import Link, batch_count
 from dpzv.models.backbones import Backbone
 from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
 from dpzv.models.deep import DeepEncoder, Effort
 from dpzv.models.encoders import ENCODERS, LinearEncoder
+from dpzv.parties.dry_run import try_encoder
+from dpzv.parties.footprint import client_needs
 
 _DEFAULT_WIDTH = 32
 # Half-whitening lifts rare categories and bins, which a noisy head would otherwise never learn.
@@ -48,6 +56,43 @@ class EncoderSpec:
         if self.width not in (None, outputs):
             raise InputError(f"{role} has {outputs} outputs, but embedding_dim is {self.width}")
         return module, outputs
+
+    def prepare(
+        self, config: Config, counts: Counts, features: int, fitted: bool, device: torch.device
+    ) -> tuple[nn.Module, int]:
+        """`build` for a new run, which refuses what training could not do.
+
+        It belongs before the offer, on which the server reserves its budget. `fitted` says
+        whether the preprocessing was.
+        """
+        method = config.method or ("dpzv" if config.data.dataset else None)
+        built_in = self.tuned is None and isinstance(self.source, str) and self.source in ENCODERS
+        linear = built_in and self.source == "linear"
+        if built_in:  # sizes first, since the weights themselves may not fit
+            width = self.width or min(features, _DEFAULT_WIDTH)
+            weights = (features + 1) * width if linear else features + width
+        else:
+            module, width = self.build(features)
+            top = module.top if isinstance(module, DeepEncoder) else module
+            weights = sum(weight.numel() for weight in top.parameters())
+        train, steps = config.train, None
+        # Left to choose, the server trains no encoder that is as wide as its input.
+        kind = method_class(method or ("dpzv" if width < features else "frozen"))
+        if kind.tuning.weak.epochs:
+            directions = train.directions or kind.tuning.weak.directions
+            per_unit = linear and train.direction_shape == "unit"
+            steps = kind(Link(self.client, width, directions, per_unit, self.seed))
+        batch = math.ceil(counts.train / batch_count(counts.train, train.batch_size))
+        needs = list(client_needs(config, steps, counts, batch, width, weights))
+        if linear and (config.model.init == "pca" or (config.model.init is None and fitted)):
+            keys = 'their number with `use` or `drop`, set model.init = "random"'
+            needs.append(axes_need(features, keys))
+        require_memory(f"client {self.client!r}", needs, device)
+        if built_in:
+            return self.build(features)
+        if self.tuned is None:
+            try_encoder(module, features, method, device, self.client)
+        return module, width
 
 
 def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float) -> float:

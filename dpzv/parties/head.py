@@ -7,6 +7,7 @@ from dpzv.errors import InputError
 from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
 from dpzv.models.heads import NetworkHead, row_gradients
 from dpzv.models.task import Loss
+from dpzv.parties.dry_run import try_head
 from dpzv.parties.terms import Setup
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.privacy.plan import HEAD, Plan
@@ -18,19 +19,26 @@ from dpzv.zeroth.estimators import DenseEstimator, trainable
 
 _MOMENTUM = 0.9
 _SMOOTHING = 1e-3
+_CPU = torch.device("cpu")
 
 
-def build_head(setup: Setup, source: ModuleSource | None) -> nn.Module:
-    """The head at its start, which depends on the public seed alone."""
+def build_head(setup: Setup, source: ModuleSource | None, device: torch.device = _CPU) -> nn.Module:
+    """The head at its start, which depends on the public seed alone.
+
+    It is on the CPU. A user's own has been tried on `device`, where it is to train.
+    """
     with seeded(setup.terms.plan.schedule.seed):
         if source is None:
             return NetworkHead(setup.head_inputs, setup.task.outputs, setup.head_hidden)
         head, outputs = build(source, setup.head_inputs, setup.task.outputs, "the head")
-    if outputs != setup.task.outputs or not trainable(head):
+    if outputs != setup.task.outputs:
         raise InputError(
-            f"the head must have trainable weights and {setup.task.outputs} outputs (one for each "
+            f"the head must have {setup.task.outputs} outputs (one for each "
             f"class, or one for a regression), but it has {outputs} outputs"
         )
+    if not trainable(head):
+        raise InputError("the head has no trainable weights: give it parameters with requires_grad")
+    try_head(head, setup, device)
     return head
 
 

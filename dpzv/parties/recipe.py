@@ -8,8 +8,9 @@ from dpzv.config import Config
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.methods import method_class
-from dpzv.methods.base import Defaults, Method
+from dpzv.methods.base import Defaults, Method, batch_count
 from dpzv.models.task import Task
+from dpzv.parties.footprint import require_server_memory
 from dpzv.parties.terms import Offer, Setup, Terms
 from dpzv.privacy import accounting
 from dpzv.privacy.calibration import calibrate
@@ -18,8 +19,6 @@ from dpzv.privacy.schedule import Schedule
 
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
 _LARGE = 2000
-_BATCHES = 8
-_LARGEST_BATCH = 8192
 
 
 def draw_up(
@@ -29,8 +28,9 @@ def draw_up(
     offers: Mapping[str, Offer],
     own_features: int = 0,
     own_fitted: bool = False,
+    local: bool = False,
 ) -> Setup:
-    """Nothing here sees a label or a feature."""
+    """Nothing here sees a label or a feature. `local` says that all parties share this machine."""
     offers = {name: offers[name] for name in config.client_names}
     signal = counts.train * accounting.gaussian_mu(config.privacy.epsilon, config.privacy.delta)
     name, reason = _choose_method(config, offers, signal)
@@ -66,7 +66,7 @@ def draw_up(
         evaluated_rows=counts.validation + counts.test * survives_losses,
     )
     large = signal >= _LARGE
-    return Setup(
+    setup = Setup(
         terms=terms,
         task=task,
         offers=offers,
@@ -81,6 +81,8 @@ def draw_up(
         not_private_because=reason_not_private,
         method_reason=reason,
     )
+    require_server_memory(config, setup, local)
+    return setup
 
 
 def _choose_method(
@@ -105,8 +107,7 @@ def _is_narrow(offer: Offer) -> bool:
 
 
 def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:
-    size = config.train.batch_size or min(math.ceil(rows / _BATCHES), _LARGEST_BATCH)
-    batches = math.ceil(rows / size)
+    batches = batch_count(rows, config.train.batch_size)
     epochs = config.train.epochs or defaults.epochs
     steps = max(round(epochs * batches), 1)
     if config.train.steps:

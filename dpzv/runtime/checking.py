@@ -80,7 +80,7 @@ def _server_findings(config: Config, supplied: Supplied, server: Server) -> dict
     setup, aligned = server.setup, server.aligned
     assert setup is not None
     assert aligned is not None
-    build_head(setup, supplied.head(config))
+    build_head(setup, supplied.head(config), party_device(config, SERVER))
     parties = {SERVER: _columns(server.holding, aligned.alignment.preprocessing)}
     for name, offer in setup.offers.items():
         parties[name] = {"rows": aligned.alignment.held[name]} | _uploads(setup.terms, name, offer)

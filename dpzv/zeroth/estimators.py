@@ -115,7 +115,6 @@ class UnitEstimator:
         width = layer.out_features
         self._sizes = [width, count]
         self._scale = math.sqrt(width)
-        self._units = torch.eye(width, device=self._bias.device) * (self._scale / count)
         self._latest: tuple[int, tuple[Tensor, Tensor, Tensor]] | None = None
 
     def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,7 +132,8 @@ class UnitEstimator:
 
     def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
         weight_signs, bias_signs, unit = self._draw(step)
-        shares = self._units.index_select(1, unit).mul_(slopes)
+        shares = self._bias.new_zeros(self._sizes)
+        shares.scatter_(0, unit[None], self._scale / self._count).mul_(slopes)
         return [shares @ weight_signs, shares @ bias_signs]
 
     def _draw(self, step: int) -> tuple[Tensor, Tensor, Tensor]:
