@@ -130,6 +130,15 @@ class FinetuneConfig(Section):
         return self.method in ("dpzero", "dp-sgd") and math.isfinite(self.privacy.epsilon)
 
     @property
+    def clips(self) -> bool:
+        return self.noisy or (self.method in ("dpzero", "dp-sgd") and self.privacy.clip is not None)
+
+    @property
+    def micro_batch(self) -> int:
+        """Logits over a vocabulary at every place take the most memory."""
+        return self.train.micro_batch or (8 if self.chosen_task == "next-token" else 32)
+
+    @property
     def why_not_private(self) -> str | None:
         if self.method in ("mezo", "sgd"):
             return f'method "{self.method}" adds no noise'

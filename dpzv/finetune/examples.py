@@ -34,7 +34,7 @@ class Batch:
     inputs: dict[str, Tensor]  # the model's arguments, each [rows, tokens]
     positions: Tensor  # [rows, P]: where a loss is taken
     targets: Tensor  # [rows, P]: classes, or next tokens
-    weights: Tensor  # [rows, P], each row summing to 1
+    weights: Tensor  # [rows, P], each row summing to 1, and filler to 0
 
 
 class Encoder:
@@ -58,10 +58,9 @@ class Encoder:
     def groups(
         self, examples: Sequence[Example], rows: Sequence[int], size: int, by_length: bool
     ) -> Iterator[list[int]]:
-        """Micro-batches of `rows`, each of at most `size` and of like lengths.
+        """Micro-batches of at most `size` rows of like lengths. Private rows need a `Layout`.
 
-        With `by_length`, how far a row is padded depends on that row alone. Two-point differences
-        magnify rounding, so they must not feel another row's length through it.
+        With `by_length`, all rows of one have the same padded length.
         """
         ordered = sorted(rows, key=lambda row: len(examples[row].tokens))
         for _, alike in itertools.groupby(
@@ -70,9 +69,12 @@ class Encoder:
             members = list(alike)
             yield from (members[start : start + size] for start in range(0, len(members), size))
 
-    def collate(self, examples: Sequence[Example], device: torch.device) -> Batch:
+    def collate(
+        self, examples: Sequence[Example], device: torch.device, tokens: int | None = None
+    ) -> Batch:
+        """With `tokens`, no shape follows the rows' lengths."""
         lengths = torch.tensor([len(example.tokens) for example in examples])[:, None]
-        places = torch.arange(max(map(self._padded, examples)))
+        places = torch.arange(tokens or max(map(self._padded, examples)))
         ids = torch.full((len(examples), len(places)), self.tokenizer.pad_token_id)
         for row, example in zip(ids, examples, strict=True):
             row[: len(example.tokens)] = torch.from_numpy(example.tokens)
@@ -82,7 +84,7 @@ class Encoder:
             inputs["token_type_ids"] = ((places >= seconds) & (places < lengths)).long()
         if examples[0].label is None:
             positions, targets = places[:-1].expand(len(examples), -1), ids[:, 1:]
-            if self._pad:  # no logits are spent on places that no row has
+            if self._pad and not tokens:  # no logits are spent on places that no row has
                 positions, targets = (t[:, : int(lengths.max()) - 1] for t in (positions, targets))
             weights = (positions < lengths - 1) / (lengths - 1)
         else:

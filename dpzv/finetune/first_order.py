@@ -34,18 +34,24 @@ class FirstOrder:
             moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
             self._adam.state[weight] = {"step": torch.zeros((), device=weight.device), **moments}
 
-    def rehearse(self, probes: int) -> None:
-        """Meet on public rows any refusal, which would otherwise come after ε is charged."""
+    def rehearse(self) -> None:
+        """Meet on made-up rows any failure, which would otherwise come after ε is charged.
+
+        Two different rows show whether rows mix. The largest pass follows them, as it may follow
+        another in training, when the float64 sums are held too.
+        """
         if self._private is not None:
-            self._private.release(self._subject.passes("probes", range(min(probes, 2))), 1.0)
+            passes = *self._subject.passes("probes", range(2)), self._subject.trial_pass()
+            self._private.release(passes, 1.0)
             self._adam.zero_grad()
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        passes, divisor = self._subject.passes("train", rows), self._recipe.plan.divisor
+        divisor = self._recipe.plan.divisor
         if self._private is not None:
-            self._private.release(passes, divisor)
+            passes = self._subject.fixed_passes("train", rows)
+            self._private.release((losses for _, losses in passes), divisor)
         else:
-            for losses in passes:
+            for losses in self._subject.passes("train", rows):
                 (losses().sum() / divisor).backward()
         return torch.zeros(0)
 

@@ -9,13 +9,15 @@ from torch import Tensor, nn
 from dpzv.errors import InputError
 from dpzv.finetune.config import FinetuneConfig
 from dpzv.finetune.examples import digest
+from dpzv.finetune.layout import FILLER, Layout, arrange, in_row_order, position_key
 from dpzv.finetune.loading import untie
 from dpzv.finetune.network import Network
-from dpzv.finetune.subjects import Parts, cache_folder, in_row_order, micro_batch_size
+from dpzv.finetune.subjects import Losses, Parts, cache_folder
 from dpzv.models.prefix import remembered
 
 # The size of the states' common part, beside a spread of 1. It plays the part of a bias.
 _COMMON = 0.3
+_BLOCK_ROWS = 128  # cached rows in one product
 
 
 class Offset(nn.Module):
@@ -29,15 +31,25 @@ class Offset(nn.Module):
 
     def logits(self, rows: Tensor) -> Tensor:
         features, pretrained, _ = rows.split(self._sizes, dim=1)
-        if torch.is_grad_enabled():
-            return torch.add(pretrained, self.linear(features))
-        # In this order, all K directions' weights stack into one product.
-        return torch.add(pretrained, (self.linear.weight @ features.T).T)
+        return torch.add(pretrained, self.linear(features))
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The losses [rows, 1]."""
+        """The losses [rows]."""
         logits = self.logits(rows)
-        return logits.logsumexp(1, keepdim=True) - logits.gather(1, rows[:, -1:].long())
+        return logits.logsumexp(1) - logits.gather(1, rows[:, -1:].long())[:, 0]
+
+    @torch.no_grad()
+    def slopes(self, rows: Tensor, signs: Tensor, smoothing: float) -> Tensor:
+        """[rows, K]: (loss₊ − loss₋) / 2λ along `signs` [K, classes, width].
+
+        The logits are linear in the weights, so one product serves both sides of all directions.
+        """
+        features, _, labels = rows.split(self._sizes, dim=1)
+        shifts, centre = signs.flatten(0, 1) @ features.T, self.logits(rows).T
+        shifts = shifts.view(len(signs), -1, len(rows))
+        plus, minus = (torch.add(centre, shifts, alpha=side * smoothing) for side in (1, -1))
+        own = shifts.gather(1, labels.T.long().expand(len(signs), -1, -1))[:, 0]
+        return ((plus.logsumexp(1) - minus.logsumexp(1)) / (2 * smoothing) - own).T
 
 
 class CachedHead:
@@ -57,6 +69,9 @@ class CachedHead:
     ) -> None:
         self._network, self._parts, self._config = network, parts, config
         classes, done = len(network.label_rows), 0
+        layout = Layout(network, config, parts["probes"][-1])
+        layouts = {"train": layout} if config.clips else {}
+        self._keys = {part: list(map(position_key, rows)) for part, rows in parts.items()}
 
         def count(rows: int) -> None:
             nonlocal done
@@ -66,8 +81,8 @@ class CachedHead:
         passed = {
             part: remembered(
                 cache_folder(config),
-                ("states", identity, digest(examples, labels=False)),
-                partial(self._pass, part, count),
+                ("states", identity, digest(examples, labels=False), str(layouts.get(part))),
+                partial(self._pass, part, layouts.get(part), count),
             )
             for part, examples in parts.items()
             if examples
@@ -81,16 +96,30 @@ class CachedHead:
         self._rows = {}
         for part, values in passed.items():
             labels = torch.tensor([[example.label] for example in parts[part]])
-            pieces = self._shrunk(values[:, classes:]), values[:, :classes], labels
+            groups = arrange(self._keys[part], _BLOCK_ROWS)
+            shrunk = torch.cat([self._shrunk(values[group, classes:]) for group in groups])
+            pieces = in_row_order(shrunk, groups), values[:, :classes], labels
             self._rows[part] = torch.cat(pieces, dim=1).to(network.device)
         self.module = Offset(states.shape[1], classes).to(network.device)
 
-    def inputs(self, part: str, rows: Sequence[int]) -> Tensor:
-        return self._rows[part][torch.tensor(rows, dtype=torch.long, device=self._network.device)]
+    def blocks(self, part: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """The module's inputs for `rows`, as in `Layout.batches`. Filler is all zeros."""
+        keys, device = self._keys[part], self._network.device
+        numbers = torch.tensor(rows, dtype=torch.long, device=device)
+        for group in arrange([keys[row] for row in rows], _BLOCK_ROWS):
+            held = torch.tensor(group, device=device)
+            yield group, self._rows[part][numbers[held]].masked_fill_(held[:, None] == FILLER, 0)
 
-    def passes(self, part: str, rows: Sequence[int]) -> Iterator[Callable[[], Tensor]]:
+    def passes(self, part: str, rows: Sequence[int]) -> Iterator[Losses]:
         if rows:
-            yield lambda: self.module(self.inputs(part, rows))[:, 0]
+            yield partial(self.module, self._rows[part][list(rows)])
+
+    def fixed_passes(self, part: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
+        for held, block in self.blocks(part, rows):
+            yield held, partial(self._losses, block, block.new_tensor(held) != FILLER)
+
+    def trial_pass(self) -> Losses:
+        return next(self.fixed_passes("probes", range(len(self._parts["probes"]))))[1]
 
     @torch.no_grad()
     def outputs(self, part: str) -> Tensor:
@@ -106,21 +135,27 @@ class CachedHead:
         change = self._shrunk(offset - offset.mean(0)).to(network.device)
         network.last.weight.index_add_(0, network.label_rows, change)
 
+    def _losses(self, block: Tensor, real: Tensor) -> Tensor:
+        return torch.mul(self.module(block), real)
+
     def _shrunk(self, vectors: Tensor) -> Tensor:
         """The map is symmetric, so it serves both states and weights [n, width]."""
         along = (vectors @ self._common)[:, None] * self._common
         return torch.div(vectors - self._removed * along, self._spread)
 
     @torch.no_grad()
-    def _pass(self, part: str, count: Callable[[int], None]) -> Tensor:
+    def _pass(self, part: str, layout: Layout | None, count: Callable[[int], None]) -> Tensor:
         """[rows, classes + width]: the pretrained logits, and the states."""
-        network, examples, size = self._network, self._parts[part], micro_batch_size(self._config)
-        groups = list(network.encoder.groups(examples, range(len(examples)), size, True))
-        values = []
-        for group in groups:
-            batch = network.batch([examples[row] for row in group])
+        network, examples, size = self._network, self._parts[part], self._config.micro_batch
+        packed = (
+            (group, network.batch([examples[row] for row in group]))
+            for group in network.encoder.groups(examples, range(len(examples)), size, True)
+        )
+        groups, values = [], []
+        for group, batch in layout.batches(examples) if layout else packed:
+            groups.append(group)
             values.append(torch.cat(network.classify(batch), dim=1))
-            count(len(group))
+            count(len(group) - group.count(FILLER))
         return in_row_order(torch.cat(values), groups)
 
     def _require_linear(self, logits: Tensor, states: Tensor) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from dpzv.config import SERVER
+from dpzv.errors import InputError
 from dpzv.finetune.config import FinetuneConfig
 from dpzv.finetune.corpus import Corpus
 from dpzv.finetune.examples import digest
@@ -24,6 +25,7 @@ from dpzv.models.prefix import fingerprint, remembered
 from dpzv.parties import metrics
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.privacy.randomness import SecretRandom
+from dpzv.text import cause
 
 log = logging.getLogger("dpzv.finetune")
 
@@ -60,11 +62,22 @@ class Job:
             self.subject = WholeModel(self.network, self.parts, config)
 
     def learner(self, recipe: Recipe, random: SecretRandom) -> Learner:
-        mechanism, probes = GaussianMechanism(recipe.plan.noise, random), len(self.parts["probes"])
-        if not self.config.first_order:
-            return ZerothOrder(self.subject, recipe, self.config.train.smoothing, mechanism, probes)
-        learner = FirstOrder(self.subject, recipe, self.config.privacy.clipping, mechanism)
-        learner.rehearse(probes)
+        """A private one has taken a trial step on made-up rows, and is as it was before."""
+        config, mechanism = self.config, GaussianMechanism(recipe.plan.noise, random)
+        learner: FirstOrder | ZerothOrder
+        try:
+            if config.first_order:
+                learner = FirstOrder(self.subject, recipe, config.privacy.clipping, mechanism)
+            else:
+                smoothing, probes = config.train.smoothing, len(self.parts["probes"])
+                learner = ZerothOrder(self.subject, recipe, smoothing, mechanism, probes)
+            if config.clips:
+                learner.rehearse()
+        except (MemoryError, RuntimeError) as error:
+            raise InputError(
+                f"a trial step on made-up rows failed: {cause(error)}. If memory is short, "
+                "lower model.max_tokens or train.micro_batch, or tune less with model.tune."
+            ) from error
         return learner
 
     def score(self, part: str, untrained: bool = False) -> Figures:

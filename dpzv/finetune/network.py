@@ -34,8 +34,8 @@ class Network:
         self._first_order = config.first_order
         self._options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
 
-    def batch(self, examples: Sequence[Example]) -> Batch:
-        return self.encoder.collate(examples, self.device)
+    def batch(self, examples: Sequence[Example], tokens: int | None = None) -> Batch:
+        return self.encoder.collate(examples, self.device, tokens)
 
     def losses(self, batch: Batch) -> Tensor:
         """[rows]. Each is the mean over that row's own places, whatever the other rows hold."""

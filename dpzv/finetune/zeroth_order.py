@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from dpzv.finetune.head import CachedHead
+from dpzv.finetune.layout import in_row_order
 from dpzv.finetune.recipe import Recipe
 from dpzv.finetune.subjects import Subject
 from dpzv.privacy.adaptive import AdaptiveClip
@@ -16,6 +17,7 @@ from dpzv.zeroth.estimators import DenseEstimator, trainable
 from dpzv.zeroth.layered import LayeredDescent, LayeredEstimator
 
 _MOMENTUM = 0.8
+_HEAD_SIGNS = 2**22  # the most that are drawn at once
 
 
 class ZerothOrder:
@@ -34,7 +36,8 @@ class ZerothOrder:
         self._subject, self._recipe, self._mechanism = subject, recipe, mechanism
         plan, self._weights = recipe.plan, trainable(subject.module)
         # The guarantee holds for any directions, so they may come from the public seed.
-        drawn = Directions(f"finetune {plan.seed}".encode()), recipe.directions, smoothing
+        self._directions, self._smoothing = Directions(f"finetune {plan.seed}".encode()), smoothing
+        drawn = self._directions, recipe.directions, smoothing
         self._layered = LayeredEstimator(self._weights, *drawn)
         self._dense: DenseEstimator | None = None
         self._descent: Descent | LayeredDescent
@@ -54,6 +57,11 @@ class ZerothOrder:
     @property
     def clip(self) -> float | None:
         return self._recipe.plan.noise.clip if self._clip is None else self._clip.norm.item()
+
+    def rehearse(self) -> None:
+        """Meet on made-up rows any failure, which would otherwise come after ε is charged."""
+        one = LayeredEstimator(self._weights, self._directions, 1, self._smoothing)
+        one.probe(self._recipe.plan.steps, self._subject.trial_pass())
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
         slopes = self.slopes(step, "train", rows)
@@ -80,10 +88,30 @@ class ZerothOrder:
         self._descent.count = updates
 
     def slopes(self, step: int, part: str, rows: Sequence[int]) -> Tensor:
-        """[rows, K] on the CPU: (loss₊ − loss₋) / 2λ."""
+        """[rows, K] on the CPU: (loss₊ − loss₋) / 2λ. Rows that are clipped keep their order."""
         if not rows:
             return torch.zeros(0, self._recipe.directions)
-        if self._dense is not None and isinstance(self._subject, CachedHead):
-            return self._dense.probe(step, self._subject.inputs(part, rows))[1][:, :, 0].cpu()
-        passes = self._subject.passes(part, rows)
-        return torch.cat([self._layered.probe(step, losses)[1].cpu() for losses in passes])
+        subject = self._subject
+        if isinstance(subject, CachedHead):
+            return self._head_slopes(subject, step, part, rows)
+        if part != "train" or not self._recipe.plan.noise.clip:
+            packed = subject.passes(part, rows)
+            return torch.cat([self._layered.probe(step, losses)[1].cpu() for losses in packed])
+        groups, slopes = [], []
+        for group, losses in subject.fixed_passes(part, rows):
+            groups.append(group)
+            slopes.append(self._layered.probe(step, losses)[1].cpu())
+        return in_row_order(torch.cat(slopes), groups)
+
+    def _head_slopes(self, head: CachedHead, step: int, part: str, rows: Sequence[int]) -> Tensor:
+        ((name, weight),) = self._weights.items()
+        groups, blocks = zip(*head.blocks(part, rows), strict=True)
+        count, chunk = self._recipe.directions, max(_HEAD_SIGNS // weight.numel(), 1)
+        columns = []
+        for first in range(0, count, chunk):
+            some = min(chunk, count - first)
+            signs = self._directions.signs(name, step, first, some, weight.numel(), weight.device)
+            signs = signs.reshape(some, *weight.shape)
+            slopes = [head.module.slopes(block, signs, self._smoothing) for block in blocks]
+            columns.append(in_row_order(torch.cat(slopes), groups))
+        return torch.cat(columns, dim=1)

@@ -125,10 +125,11 @@ def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(folder, megabytes, pass
     job, seen = Job(config, read_corpus(config)), []
     learner = job.learner(draw_up(config, len(job.corpus.train)), SecretRandom())
     lowest = find_blocks(job.network.model)[0].attention
-    lowest.register_forward_hook(lambda module, args, output: seen.append(len(output[0])))
+    lowest.register_forward_hook(lambda module, args, output: seen.append(1))
     for step in range(2):
         learner.advance(step, learner.release(step, list(range(10))))
-    assert sum(seen) == 10 * passes
+    runs = sum(seen)
+    assert runs == len(list(job.subject.fixed_passes("train", range(10)))) * passes
 
 
 def test_cached_states_serve_another_run_but_not_another_prompt(folder, tmp_path):

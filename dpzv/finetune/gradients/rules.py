@@ -69,7 +69,7 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Operation:
     def gain(x: Tensor, gradient: Tensor) -> Term:
-        # Dropped positions hold zeros, whose normal form is NaN where eps is 0.
+        # Idle positions hold zeros, whose normal form is NaN where eps is 0.
         products = functional.layer_norm(x, x.shape[2:], eps=eps).mul_(gradient)
         return shift(x, products.masked_fill_(gradient == 0, 0))
 
@@ -88,15 +88,10 @@ OPERATIONS: Mapping[Callable[..., Any], Callable[..., Operation | None]] = {
 }
 
 
-def active_positions(input: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    """Both [rows, T, ·], cut to the positions that have a gradient, and padded with zeros.
+def without_idle(input: Tensor, gradient: Tensor) -> Tensor:
+    """`input` [rows, T, ·], zeroed at the positions that have no gradient.
 
-    The padding is zeroed so that what lies there, NaN included, counts for no row.
+    What lies there, NaN included, then counts for no row. The positions stay, since cutting them
+    would let the longest row decide the others' shapes.
     """
-    idle = ~gradient.any(dim=2)
-    if not idle.any():
-        return input, gradient
-    longest = max(1, idle.shape[1] - int(idle.sum(dim=1).min()))
-    rows = torch.arange(len(idle), device=idle.device)[:, None]
-    where = rows, idle.byte().argsort(dim=1, stable=True)[:, :longest]
-    return input[where].masked_fill_(idle[where][:, :, None], 0), gradient[where]
+    return input.masked_fill(~gradient.any(dim=2, keepdim=True), 0)

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from dpzv.errors import InputError
 from dpzv.finetune.gradients.graph import leaves, tap
 from dpzv.finetune.gradients.rowwise import call_by_row
-from dpzv.finetune.gradients.rules import OPERATIONS, Operation, Rule, active_positions
+from dpzv.finetune.gradients.rules import OPERATIONS, Operation, Rule, without_idle
 from dpzv.finetune.gradients.terms import Dense, Term
 
 Keep = Callable[[str, Term], None]
@@ -115,9 +115,10 @@ class Tape(TorchFunctionMode):
         shape = self._rows, places // self._rows, -1
         if self._keep is None:
             return _check_even_rows(rules[0][0], grad.reshape(shape))
-        factors = active_positions(x.reshape(shape), grad.reshape(shape))
+        grad = grad.reshape(shape)
+        x = without_idle(x.reshape(shape), grad)
         for name, rule in rules:
-            self._keep(name, rule(*factors))
+            self._keep(name, rule(x, grad))
 
     def _fall_back(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> Tensor | None:
         """If a layer used its weights without a rule, run it again with a copy for each row."""
