@@ -15,7 +15,6 @@ from dpzv.config.settings import shared_settings
 from dpzv.data.holding import Holding, Matrix, Preprocessing, Rows
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
-from dpzv.methods import METHODS
 from dpzv.models.deep import DeepEncoder
 from dpzv.models.encoders import LinearEncoder
 from dpzv.models.refit import apply_in_chunks
@@ -136,7 +135,7 @@ class Client:
     def limit(self, kind: str) -> int:
         if kind == messages.STEP and self.training:
             return self.training.method.reply_size(self.training.terms.plan.schedule.largest_batch)
-        return messages.MOST_ID_BYTES if kind in (messages.BLIND, messages.ROWS) else 0
+        return messages.id_answer_limit(kind, self.holding.keys)
 
     def converse(self) -> Conversation:
         welcome = yield from greet(
@@ -149,6 +148,14 @@ class Client:
         if self.training is None:
             yield from self._join(welcome)
         if self.training is not None and self._journal is not None:
+            steps = self.training.terms.plan.schedule.steps
+            if welcome.next_step > steps:
+                raise ProtocolError(f"the server is at step {welcome.next_step} of {steps}")
+            if welcome.finished and self.training.step < steps:
+                raise ProtocolError(
+                    f"the server holds client {self.name!r} for finished, but it has applied "
+                    f"{self.training.step} of {steps} steps. Is its folder an older copy?"
+                )
             if not welcome.finished:
                 yield from self._train(self.training, self._journal, welcome)
             self._journal.finished()
@@ -159,8 +166,10 @@ class Client:
             yield from send_keys(self.holding.keys, self._config.matches_privately(self._local))
         answer = yield Message(messages.ROWS)
         keys, counts = answer.keys(), answer.parse(Counts)
+        if len(keys) != counts.total or not counts.train:
+            raise ProtocolError("the server's counts of rows do not fit the IDs that it sent")
         rows = self.holding.locate(keys)
-        if (rows < 0).any() or len(keys) != counts.total or not counts.train:
+        if (rows < 0).any():
             raise InputError(
                 f"client {self.name!r} lacks rows that the server has matched with it. If its file "
                 "changed, restore it, or start the server anew."
@@ -185,12 +194,7 @@ class Client:
         if offer.upload_noise:  # before the offer, on which the server reserves its budget
             require_separate_uploads(offer.fitted, self._config.method)
         terms = (yield Message(messages.OFFER, fields=offer.model_dump())).parse(Terms)
-        if (
-            terms.method not in METHODS
-            or terms.counts != counts
-            or terms.plan.schedule.rows != counts.train
-        ):
-            raise ProtocolError("the server's terms do not fit the matched rows")
+        terms.require_fit(self.name, self._config, counts)
         start_rows = counts.train if self._journal else 1  # a check needs no real start
         self.enrolment = Enrolment(
             terms=terms,

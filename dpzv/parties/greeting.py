@@ -1,9 +1,9 @@
 """The first exchange on every link: versions, settings, and where the run stands."""
 
 from collections.abc import Generator, Mapping
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt
+from pydantic import Field
 
 from dpzv.config.settings import first_difference
 from dpzv.parties.messages import HELLO, PROTOCOL_VERSION, Message, Refusal
@@ -15,14 +15,14 @@ Purpose = Literal["train", "check", "predict"]
 class Hello(Record):
     protocol: int = PROTOCOL_VERSION
     purpose: Purpose
-    settings: dict[str, str]
-    run: str | None = None  # the run that the client's files belong to
+    settings: Annotated[dict[str, str], Field(max_length=256)]
+    run: Annotated[str, Field(max_length=64)] | None = None  # that the client's files belong to
 
 
 class Welcome(Record):
     matched: bool = False  # the common rows are settled
     filled: bool = False
-    next_step: NonNegativeInt = 0
+    next_step: Annotated[int, Field(ge=0, lt=2**63)] = 0
     finished: bool = False
 
 

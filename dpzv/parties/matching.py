@@ -1,8 +1,11 @@
 """Finding the rows that all parties have, by private set intersection or in the clear.
 
 The server learns its overlap with each client. Each client learns the overlap of all parties.
+Nothing that a client is sent depends on the order of the server's file, which may follow labels.
 """
 
+import hashlib
+import re
 from collections.abc import Generator, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,6 +14,14 @@ from google.protobuf.message import DecodeError
 
 from dpzv.errors import InputError
 from dpzv.parties.messages import BLIND, IDS, Message, ProtocolError, as_octets, key_tensors
+
+# The library's messages in its exact mode: a header, then curve points of 33 bytes. Anything else
+# stays unparsed, since empty entries swell in memory and a filter can claim to hold every ID.
+_LAYOUTS = {
+    "request": re.compile(rb"\x08\x01(?:\x12\x21.{33})*+", re.DOTALL),
+    "response": re.compile(rb"(?:\x0a\x21.{33})*+", re.DOTALL),
+    "setup": re.compile(rb"\x0a[\x80-\xff]{0,4}[\x00-\x7f](?:\x0a\x21.{33})*+", re.DOTALL),
+}
 
 
 def psi_library() -> Any:
@@ -34,7 +45,7 @@ def send_keys(keys: Sequence[str], private: bool) -> Generator[Message, Message,
     answer = yield Message(BLIND)
     side = psi.server.CreateWithNewKey(True)
     try:
-        request.ParseFromString(answer.octets("request"))
+        request.ParseFromString(_points(answer, "request"))
         response = side.ProcessRequest(request)
     except (DecodeError, RuntimeError):
         raise ProtocolError("the server's blinded IDs are malformed") from None
@@ -57,10 +68,18 @@ class Matching:
         self._side = psi_library().client.CreateWithNewKey(True) if private else None
 
     @cached_property
+    def _asked(self) -> list[str]:
+        """The keys in the order of their hashes.
+
+        A client that spoils part of its response learns which IDs stood in the other part.
+        """
+        return sorted(self.keys, key=lambda key: hashlib.sha256(key.encode()).digest())
+
+    @cached_property
     def blinded(self) -> Message:
         if self._side is None:
             raise ProtocolError("this server matches IDs in the clear")
-        request = self._side.CreateRequest(list(self.keys)).SerializeToString()
+        request = self._side.CreateRequest(self._asked).SerializeToString()
         return Message(BLIND, tensors={"request": as_octets(request)})
 
     def receive(self, client: str, message: Message) -> None:
@@ -73,9 +92,14 @@ class Matching:
             psi = psi_library()
             setup, response = psi.ServerSetup(), psi.Response()
             try:
-                setup.ParseFromString(message.octets("setup"))
-                response.ParseFromString(message.octets("response"))
-                overlap = {self.keys[row] for row in self._side.GetIntersection(setup, response)}
+                setup.ParseFromString(_points(message, "setup"))
+                response.ParseFromString(_points(message, "response"))
+                points = response.encrypted_elements
+                if len(points) != len(self.keys) or len(set(points)) < len(points):
+                    raise ProtocolError(
+                        f"the response must answer each of the {len(self.keys)} blinded IDs once"
+                    )
+                overlap = {self._asked[row] for row in self._side.GetIntersection(setup, response)}
             except (DecodeError, RuntimeError, IndexError):
                 raise ProtocolError("the client's blinded IDs are malformed") from None
             self.sizes[client] = len(setup.raw.encrypted_elements)
@@ -85,3 +109,10 @@ class Matching:
         """In the order of the server's keys."""
         shared = set.intersection(*self.overlaps.values())
         return [key for key in self.keys if key in shared]
+
+
+def _points(message: Message, name: str) -> bytes:
+    content = message.octets(name)
+    if not _LAYOUTS[name].fullmatch(content):
+        raise ProtocolError(f"the blinded IDs in {name!r} are malformed")
+    return content

@@ -1,6 +1,7 @@
 """What parties say to each other. proto/wire.proto gives the order and the contents."""
 
 import json
+import re
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
@@ -11,6 +12,7 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from dpzv.errors import InputError, RunError
+from dpzv.text import quote
 
 PROTOCOL_VERSION = 1
 
@@ -25,6 +27,10 @@ PURPOSES = dict.fromkeys((FILL, STEP, FINAL), "training") | {
 }
 # The plan cannot bound what is sent before it exists.
 MOST_ID_BYTES = 2**30
+# Their tensors are bytes. As floats, the same number of entries would take four times the memory.
+ID_KINDS = (BLIND, IDS, ROWS)
+# A flat JSON list of texts. Nested lists would take twenty times their size to parse.
+_TEXTS = re.compile(rb'\[(?:\s*+"(?:[^"\\]++|\\.)*+"\s*+,?)*+\]')
 
 _Model = TypeVar("_Model", bound=BaseModel)
 
@@ -40,18 +46,21 @@ class Message:
     precision: str = "fp32"  # how float tensors travel; they arrive as float32
 
     def parse(self, model: type[_Model]) -> _Model:
+        """The fields, with no conversion between types: neither "1" nor true is a number."""
         try:
-            return model.model_validate(self.fields)
-        except ValidationError:
-            raise ProtocolError(f"the fields of a {self.kind!r} message are malformed") from None
+            return model.model_validate_json(json.dumps(self.fields), strict=True)
+        except RecursionError:
+            why = "they are nested too deeply"
+        except ValidationError as error:
+            first = error.errors()[0]
+            why = f"{quote('.'.join(map(str, first['loc'])))}: {first['msg']}"
+        raise ProtocolError(f"the fields of a {self.kind!r} message are malformed: {why}")
 
     def floats(self, name: str, shape: Sequence[int]) -> Tensor:
-        tensor = self.tensors.get(name)
-        if tensor is None or tensor.dtype != torch.float32 or tensor.shape != tuple(shape):
-            raise ProtocolError(
-                f"a {self.kind!r} message must hold {name!r} as floats of shape {list(shape)}"
-            )
-        return tensor
+        return self._tensor(name, shape, torch.float32, "floats")
+
+    def words(self, name: str, shape: Sequence[int]) -> Tensor:
+        return self._tensor(name, shape, torch.uint64, "64-bit words")
 
     def octets(self, name: str) -> bytes:
         tensor = self.tensors.get(name)
@@ -60,15 +69,24 @@ class Message:
         return tensor.numpy().tobytes()
 
     def keys(self) -> list[str]:
+        content = self.octets("keys")
         try:
-            keys = json.loads(self.octets("keys").decode())
+            keys = json.loads(content.decode()) if _TEXTS.fullmatch(content) else [None]
             "".join(keys).encode()  # refuses anything but valid text
-        except (ValueError, TypeError, RecursionError):
+        except (ValueError, TypeError):
             keys = None
         # A repeated key would put one row into an upload twice, and charge it once.
         if not isinstance(keys, list) or len(set(keys)) < len(keys):
             raise ProtocolError(f"a {self.kind!r} message must hold 'keys' as distinct texts")
         return keys
+
+    def _tensor(self, name: str, shape: Sequence[int], dtype: torch.dtype, what: str) -> Tensor:
+        tensor = self.tensors.get(name)
+        if tensor is None or tensor.dtype != dtype or tensor.shape != tuple(shape):
+            raise ProtocolError(
+                f"a {self.kind!r} message must hold {name!r} as {what} of shape {list(shape)}"
+            )
+        return tensor
 
 
 def as_octets(content: bytes) -> Tensor:
@@ -77,6 +95,14 @@ def as_octets(content: bytes) -> Tensor:
 
 def key_tensors(keys: Sequence[str]) -> dict[str, Tensor]:
     return {"keys": as_octets(json.dumps(list(keys), separators=(",", ":")).encode())}
+
+
+def id_answer_limit(kind: str, keys: Sequence[str]) -> int:
+    """The most bytes of IDs that a client which holds `keys` takes in such an answer."""
+    if kind == ROWS:
+        # The common rows are among its own. The slack lets a file that lost rows be named as such.
+        return min(2 * len(json.dumps(list(keys))) + 2**24, MOST_ID_BYTES)
+    return MOST_ID_BYTES if kind == BLIND else 0
 
 
 class ProtocolError(RunError):

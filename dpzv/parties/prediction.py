@@ -8,14 +8,13 @@ from dpzv.errors import InputError
 from dpzv.parties.greeting import Hello, greet
 from dpzv.parties.matching import Matching, send_keys
 from dpzv.parties.messages import (
-    BLIND,
     BYE,
-    MOST_ID_BYTES,
     PREDICT,
     ROWS,
     Conversation,
     Message,
     ProtocolError,
+    id_answer_limit,
     key_tensors,
 )
 from dpzv.parties.overlap import OverlapError, suspicions
@@ -47,7 +46,7 @@ class PredictionServer(Reception):
         return Message(ROWS, tensors=key_tensors(list(places)))
 
     def _entries(self, client: str, kind: str) -> int:
-        return len(self.keys) * self._widths[client]
+        return len(self.keys) * self._widths[client] if kind == PREDICT else 0
 
     def _serve(self, client: str, message: Message) -> Message:
         if message.kind != PREDICT:
@@ -78,12 +77,14 @@ class PredictionClient:
         self._embeddings: Tensor | None = None
 
     def limit(self, kind: str) -> int:
-        return MOST_ID_BYTES if kind in (BLIND, ROWS) else 0
+        return id_answer_limit(kind, self._keys)
 
     def converse(self) -> Conversation:
         if not (yield from greet(self._hello)).matched:
             yield from send_keys(self._keys, self._private_matching)
         common = (yield Message(ROWS)).keys()
+        if not common:
+            raise ProtocolError("the server has matched no rows, and still asks for embeddings")
         if not set(self._keys).issuperset(common):
             raise InputError(f"client {self.name!r} lacks rows that the server has matched with it")
         if self._embeddings is None or common != self.common:

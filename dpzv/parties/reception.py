@@ -12,12 +12,16 @@ from dpzv.parties.messages import (
     HELLO,
     IDS,
     MOST_ID_BYTES,
+    OFFER,
+    PREDICT,
     ROWS,
     Message,
     ProtocolError,
 )
 
 log = logging.getLogger("dpzv.server")
+
+_WITHOUT_STEPS = (HELLO, BLIND, IDS, ROWS, OFFER, PREDICT, BYE)
 
 
 class Reception(ABC):
@@ -60,6 +64,8 @@ class Reception(ABC):
         return MOST_ID_BYTES if kind == IDS else self._entries(client, kind)
 
     def handle(self, client: str, message: Message) -> Message | None:
+        if message.step and message.kind in _WITHOUT_STEPS:
+            raise ProtocolError(f"a {message.kind!r} message must have the step 0")
         if message.kind == HELLO:
             self._greeted.discard(client)
             hello = admit(message, self.purpose, self._settings[client], self.run)
@@ -73,6 +79,9 @@ class Reception(ABC):
             self.left.add(client)
             return Message(BYE)
         if message.kind == ROWS:
+            # It would wait for itself, and no deadline runs for a client that waits.
+            if self._matching is not None and client not in self._matching.overlaps:
+                raise ProtocolError("a client must send its IDs before it asks for the rows")
             return self.rows
         if message.kind in (BLIND, IDS):
             return self._match(client, message)

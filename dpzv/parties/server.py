@@ -11,6 +11,7 @@ from dpzv.config.settings import shared_settings
 from dpzv.data.holding import Holding, Labels, Matrix, Preprocessing
 from dpzv.data.split import Counts, split
 from dpzv.errors import InputError
+from dpzv.methods import method_class
 from dpzv.models.task import Task
 from dpzv.parties.greeting import Hello, Purpose, Welcome
 from dpzv.parties.matching import Matching
@@ -169,6 +170,12 @@ class Server(Reception):
             raise Refusal(
                 f"the encoder of client {client!r} has {offer.width} outputs. Set "
                 f"clients.{client}.embedding_dim to that in the server's config and the client's."
+            )
+        # On tables, an unstated method is chosen to suit the offers.
+        method = self._config.method or ("dpzv" if self._config.data.dataset else "frozen")
+        if not offer.trainable and method_class(method).tuning.weak.epochs:
+            raise Refusal(
+                f'the encoder of client {client!r} has no trainable weights. Use method "frozen".'
             )
         if self.setup is None:
             self._offers[client] = offer

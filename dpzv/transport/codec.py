@@ -2,19 +2,23 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 
 import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from dpzv.parties.messages import Message, ProtocolError
+from dpzv.parties.messages import ID_KINDS, Message, ProtocolError
 from dpzv.transport import wire_pb2 as wire
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Federation"]
 SERVICE, METHOD = _SERVICE.full_name, _SERVICE.methods[0].name
 
-_FRAME_DATA = 2**20
+FRAME_DATA = 2**20
+_FRAME_HEADER = 16  # at most, around the data of a frame that holds nothing else
+_MOST_FIELD_CHARACTERS = 2**20
+_NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 _MOST_TENSORS = _MOST_DIMENSIONS = 4
 _ENCODINGS = {
     "fp32": wire.Tensor.FLOAT32,
@@ -26,7 +30,9 @@ _TYPES = {
     wire.Tensor.FLOAT16: torch.float16,
     wire.Tensor.ROW_SCALED_INT8: torch.int8,
     wire.Tensor.BYTES: torch.uint8,
+    wire.Tensor.UINT64: torch.uint64,
 }
+_INTEGERS = {torch.uint8: wire.Tensor.BYTES, torch.uint64: wire.Tensor.UINT64}
 
 
 def encode(message: Message) -> list[bytes]:
@@ -35,35 +41,41 @@ def encode(message: Message) -> list[bytes]:
         head.fields = json.dumps(message.fields, separators=(",", ":"))
     parts = []
     for name, tensor in message.tensors.items():
-        floating = tensor.is_floating_point()
-        encoding = _ENCODINGS[message.precision] if floating else wire.Tensor.BYTES
+        if tensor.is_floating_point():
+            encoding = _ENCODINGS[message.precision]
+        elif tensor.dtype in _INTEGERS:
+            encoding = _INTEGERS[tensor.dtype]
+        else:
+            raise TypeError(
+                f"{name!r} is {tensor.dtype}. Only floats, uint8 and uint64 can travel."
+            )
         head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
         if tensor.numel():
             parts += [_octets(part) for part in _pack(tensor, encoding)]
     data = b"".join(parts)
-    head.data = data[:_FRAME_DATA]
-    starts = range(_FRAME_DATA, len(data), _FRAME_DATA)
-    rest = (wire.Frame(data=data[start : start + _FRAME_DATA]) for start in starts)
+    head.data = data[:FRAME_DATA]
+    starts = range(FRAME_DATA, len(data), FRAME_DATA)
+    rest = (wire.Frame(data=data[start : start + FRAME_DATA]) for start in starts)
     return [head.SerializeToString(), *(frame.SerializeToString() for frame in rest)]
 
 
 def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> Message:
     """`limit` gives the most entries for a kind of message. It is checked before `rest` is read."""
     head = _parse(first)
-    specs = [(tensor.name, tensor.encoding, tuple(tensor.shape)) for tensor in head.tensors]
-    if len(specs) > _MOST_TENSORS or any(
-        encoding not in _TYPES or not 0 < len(shape) <= _MOST_DIMENSIONS or max(shape) >= 2**31
-        for _, encoding, shape in specs
-    ):
-        raise ProtocolError("a message's tensors are malformed")
+    if not _NAME.fullmatch(head.kind) or head.step >= 2**63:
+        raise ProtocolError("a message's kind or step is malformed")
+    fields, specs = _fields(head.fields), _specs(head)
     entries = sum(math.prod(shape) for _, _, shape in specs)
     if entries and entries > (allowed := limit(head.kind)):
         raise ProtocolError(f"a message holds {entries} entries, and the plan allows {allowed}")
     sizes = [_size(encoding, shape) for _, encoding, shape in specs]
     data, total = bytearray(head.data), sum(sizes)
     while len(data) < total:
-        if not (more := _parse(next(rest, b"")).data):
+        frame = next(rest, b"")
+        if not (more := _parse(frame).data):
             raise ProtocolError("a message ended early")
+        if len(frame) > len(more) + _FRAME_HEADER:  # padding would pass for progress
+            raise ProtocolError("a frame within a message holds more than data")
         data += more
     if len(data) > total:
         raise ProtocolError("a message holds more data than its shapes say")
@@ -71,7 +83,7 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
     for (name, encoding, shape), size in zip(specs, sizes, strict=True):
         tensors[name] = _unpack(data, start, encoding, shape)
         start += size
-    return Message(head.kind, head.step, _fields(head.fields), tensors)
+    return Message(head.kind, head.step, fields, tensors)
 
 
 def _parse(frame: bytes) -> wire.Frame:
@@ -81,9 +93,40 @@ def _parse(frame: bytes) -> wire.Frame:
         raise ProtocolError("a frame is malformed") from None
 
 
+def _specs(head: wire.Frame) -> list[tuple[str, wire.Tensor.Encoding, tuple[int, ...]]]:
+    tensors = head.tensors
+    if (
+        len(tensors) > _MOST_TENSORS
+        or len({tensor.name for tensor in tensors}) < len(tensors)
+        or not all(_NAME.fullmatch(t.name) and t.encoding in _TYPES for t in tensors)
+        or not all(0 < len(t.shape) <= _MOST_DIMENSIONS and max(t.shape) < 2**31 for t in tensors)
+    ):
+        raise ProtocolError("a message's tensors are malformed")
+    for tensor in tensors:
+        if head.kind in ID_KINDS and tensor.encoding != wire.Tensor.BYTES:
+            raise ProtocolError(f"a {head.kind!r} message must hold {tensor.name!r} as bytes")
+    return [(tensor.name, tensor.encoding, tuple(tensor.shape)) for tensor in tensors]
+
+
+def _integer(text: str) -> int:
+    if len(text) > 20 or not -(2**63) <= int(text) < 2**64:
+        raise ProtocolError("a message's fields hold an integer beyond 64 bits")
+    return int(text)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ProtocolError("a message's fields hold a number that is not finite")
+    return value
+
+
 def _fields(text: str) -> dict[str, object]:
+    if not text:
+        return {}
+    if len(text) > _MOST_FIELD_CHARACTERS:
+        raise ProtocolError("a message's fields take more than 1 MiB")
     try:
-        fields = json.loads(text) if text else {}
+        fields = json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):
@@ -121,14 +164,14 @@ def _unpack(
             return torch.frombuffer(data[offset : offset + count * dtype.itemsize], dtype=dtype)
         return torch.frombuffer(data, dtype=dtype, count=count, offset=offset)
 
-    entries = math.prod(shape)
+    entries, integral = math.prod(shape), encoding in _INTEGERS.values()
     if not entries:
-        if math.prod(size for size in shape if size) >= 2**62:
+        if math.prod(size for size in shape if size) >= 2**59:
             raise ProtocolError("a message's tensors are malformed")
-        return torch.empty(shape, dtype=torch.uint8 if encoding == wire.Tensor.BYTES else None)
+        return torch.empty(shape, dtype=_TYPES[encoding] if integral else torch.float32)
     if encoding == wire.Tensor.ROW_SCALED_INT8:
         scales = read(start, torch.bfloat16, shape[0]).float()
         rows = read(start + 2 * shape[0], torch.int8, entries).view(shape[0], -1)
         return rows.float().mul_(scales[:, None]).view(shape)
     values = read(start, _TYPES[encoding], entries).view(shape)
-    return values if encoding == wire.Tensor.BYTES else values.float()
+    return values if integral else values.float()

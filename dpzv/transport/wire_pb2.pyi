@@ -29,10 +29,12 @@ class Tensor(_message.Message):
         FLOAT16: _ClassVar[Tensor.Encoding]
         ROW_SCALED_INT8: _ClassVar[Tensor.Encoding]
         BYTES: _ClassVar[Tensor.Encoding]
+        UINT64: _ClassVar[Tensor.Encoding]
     FLOAT32: Tensor.Encoding
     FLOAT16: Tensor.Encoding
     ROW_SCALED_INT8: Tensor.Encoding
     BYTES: Tensor.Encoding
+    UINT64: Tensor.Encoding
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]

@@ -64,7 +64,7 @@ def test_shapes_are_refused_before_their_data_is_read():
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     st.lists(st.sampled_from([0, 1, 2, 3, 2**31 - 1, 2**63]), max_size=5),
-    st.integers(0, 4),
+    st.integers(0, 5),
     st.binary(max_size=13),
     st.sampled_from(["", "{}", "[]", "{", "[" * 5000]),
     st.binary(max_size=2),
@@ -85,3 +85,53 @@ def test_traffic_counts_every_frame_with_its_grpc_prefix():
     (answer,) = traffic.answer("bank", size, Message("fill"))
     assert traffic.up["bank"] == {"fill": sum(map(len, request)) + 2 * 5}
     assert traffic.down["bank"] == {"fill": len(answer) + 5}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_words_travel_exactly_whatever_the_precision(precision):
+    values = [[0, 256], [2**63, 2**64 - 1], [2**53 + 1, 1]]
+    words = torch.tensor(values, dtype=torch.uint64)
+    tensors = {"odd": as_octets(b"abc"), "turned": words.T, "none": words[:0]}
+    back = decode(codec.encode(Message("step", tensors=tensors, precision=precision)))
+    assert back.words("turned", (2, 3)).T.tolist() == values
+    assert back.words("none", (0, 2)).dtype == torch.uint64
+    for name, shape in ("odd", (3,)), ("turned", (3, 2)), ("absent", (1,)):
+        with pytest.raises(ProtocolError, match="64-bit words"):
+            back.words(name, shape)
+    with pytest.raises(ProtocolError, match="as floats"):
+        back.floats("turned", (2, 3))
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int8, torch.uint32, torch.bool, torch.cfloat])
+def test_no_other_type_is_cut_to_fit(dtype):
+    with pytest.raises(TypeError, match=str(dtype)):
+        codec.encode(Message("step", tensors={"t": torch.ones(1, dtype=dtype)}))
+
+
+@pytest.mark.parametrize(
+    ("head", "why"),
+    [
+        ({"kind": "ids"}, "'t' as bytes"),
+        ({"kind": "rows"}, "'t' as bytes"),
+        ({"kind": "blind"}, "'t' as bytes"),
+        ({"kind": "x" * 33}, "kind or step"),
+        ({"kind": "a\nb"}, "kind or step"),
+        ({"step": 2**63}, "kind or step"),
+        ({"fields": f'{{"a":{2**64}}}'}, "beyond 64 bits"),
+        ({"fields": '{"a":[NaN]}'}, "not finite"),
+        ({"fields": '{"a":1e999}'}, "not finite"),
+        ({"fields": '{"a":"' + "x" * 2**20 + '"}'}, "more than 1 MiB"),
+        ({"tensors": [{"name": "t", "shape": [1]}] * 2}, "tensors are malformed"),
+    ],
+)
+def test_a_bad_head_is_refused_before_the_data_is_read(head, why):
+    frame = wire_pb2.Frame(**{"kind": "step", "tensors": [{"name": "t", "shape": [9]}]} | head)
+    with pytest.raises(ProtocolError, match=why):
+        decode([frame.SerializeToString()])
+
+
+def test_a_frame_cannot_be_padded():
+    head = wire_pb2.Frame(kind="step", tensors=[{"name": "t", "shape": [9]}])
+    padded = wire_pb2.Frame(data=b"x", fields=" " * 100)
+    with pytest.raises(ProtocolError, match="more than data"):
+        decode([head.SerializeToString(), padded.SerializeToString()])
