@@ -1,14 +1,15 @@
 """What one party holds, whatever the source, and how it becomes a matrix."""
 
 import hashlib
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dpzv.data.encoding import ColumnCode
 from dpzv.data.projection import Projection
 from dpzv.record import Record
 
@@ -17,6 +18,9 @@ Matrix = NDArray[np.float32]
 
 # A row's key is its ID behind one of these, so that a separate test file may reuse IDs.
 MAIN, TEST = "m", "t"
+
+_EXCEL_TEXT = re.compile(r'="((?:[^"]|"")*)"')
+_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:?\d\d)?")
 
 
 def make_keys(ids: Iterable[str], test_ids: Iterable[str] = ()) -> list[str]:
@@ -32,19 +36,18 @@ def key_id(key: str) -> str:
     return key[1:]
 
 
-class ColumnCode(Record):
-    """How one column of a table turns into numbers."""
+def canonical_id(text: str) -> str:
+    """The form in which IDs are matched: without the spellings that exporting programs add.
 
-    name: str
-    kind: Literal["number", "category", "boolean", "date", "dropped"]
-    stated: bool = False  # by the config, so nothing was fitted
-    reason: str = ""  # why it is dropped
-    centre: float = 0.0
-    spread: float = 1.0
-    edges: tuple[float, ...] = ()  # between quantile bins
-    missing: bool = False  # whether a missing cell has an indicator of its own
-    values: tuple[str, ...] = ()
-    means: tuple[float, ...] = ()  # subtracted from the indicators
+    Excel's ="007" is 007, and 2020-01-01T00:00:00.000 is 2020-01-01.
+    """
+    if match := _EXCEL_TEXT.fullmatch(text):
+        text = match[1].replace('""', '"').strip() or text
+    if match := _TIMESTAMP.fullmatch(text):
+        day, time, fraction, zone = match.groups("")
+        zone = "+00:00" if zone == "Z" else zone and f"{zone[:3]}:{zone[-2:]}"
+        text = f"{day} {time}{fraction.rstrip('0').rstrip('.')}{zone}".removesuffix(" 00:00:00")
+    return text
 
 
 class Preprocessing(Record):
@@ -70,7 +73,6 @@ class Labels:
 class Holding(ABC):
     party: str
     keys: list[str]
-    id_name: str = "id"
 
     @property
     def notices(self) -> list[str]:
@@ -109,4 +111,7 @@ class Holding(ABC):
     def locate(self, keys: Sequence[str]) -> Rows:
         """The positions of `keys`, with -1 for any that this party lacks."""
         position = {key: row for row, key in enumerate(self.keys)}
-        return np.fromiter((position.get(key, -1) for key in keys), np.int64, len(keys))
+        rows = np.fromiter((position.get(key, -1) for key in keys), np.int64, len(keys))
+        for at in np.flatnonzero(rows < 0):  # a stored run may list IDs as its files spelled them
+            rows[at] = position.get(keys[at][:1] + canonical_id(key_id(keys[at])), -1)
+        return rows

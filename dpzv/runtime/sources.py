@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from dpzv.config import SERVER, Config
 from dpzv.config.backbones import BACKBONES
 from dpzv.data import encoding
-from dpzv.data.holding import ColumnCode, Holding, Labels
+from dpzv.data.holding import Holding, Labels
 from dpzv.errors import InputError
 from dpzv.models.custom import ModuleSource
 from dpzv.models.task import Task
@@ -16,6 +16,8 @@ from dpzv.text import quote
 
 if TYPE_CHECKING:
     from dpzv.data.tabular import TableHolding
+
+_AS_IN_PYTHON = {"0": "false", "1": "true", "false": "0", "true": "1"}  # where True == 1
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ def open_server(config: Config, supplied: Supplied) -> tuple[Holding, Labels, Ta
 
 
 def _open_table(config: Config, name: str, supplied: Supplied, label: str | None) -> "TableHolding":
-    from dpzv.data import tables
+    from dpzv.data import diagnostics, tables
     from dpzv.data.tabular import TableHolding, read_party_table
 
     section = config.party(name)
@@ -83,15 +85,24 @@ def _open_table(config: Config, name: str, supplied: Supplied, label: str | None
     read_apart = [label] if label else config.client(name).text or []
     left_out |= {table.require(column) for column in read_apart}
     wanted = table.names if section.use is None else map(table.require, section.use)
-    stated: dict[str, ColumnCode] = {}
+    stated: dict[str, encoding.ColumnCode] = {}
+    types: dict[str, str] = {}
     for column, facts in section.columns.items():
         found = table.require(column)
-        if facts.range:
+        if facts.type:
+            types[found] = facts.type
+        elif facts.range:
             stated[found] = encoding.stated_range(found, *facts.range)
         else:
             values = dict.fromkeys(map(tables.category_key, facts.categories or ()))
             stated[found] = encoding.stated_categories(found, tuple(values))
-    return TableHolding(parts, [c for c in dict.fromkeys(wanted) if c not in left_out], stated)
+    features = [column for column in dict.fromkeys(wanted) if column not in left_out]
+    in_use = features + [table.require(column) for column in read_apart]
+    if name != SERVER and config.server.label:
+        diagnostics.check_label_name(table, in_use, config.server.label)
+    if len(parts) == 2:
+        diagnostics.check_test_rows(table, parts[1], in_use)
+    return TableHolding(parts, features, stated, types)
 
 
 def _class_weights(stated: Mapping[str, float], classes: tuple[str, ...]) -> tuple[float, ...]:
@@ -99,10 +110,12 @@ def _class_weights(stated: Mapping[str, float], classes: tuple[str, ...]) -> tup
 
     weights = {category_key(name): 1.0 for name in classes}
     for name, weight in stated.items():
-        if category_key(name) not in weights:
+        key = category_key(name)
+        key = key if key in weights else _AS_IN_PYTHON.get(key, key)
+        if key not in weights:
             known = ", ".join(map(quote, classes))
             raise InputError(
                 f"server.class_weights: {quote(name)} is not one of the classes {known}"
             )
-        weights[category_key(name)] = weight
+        weights[key] = weight
     return tuple(weights.values())

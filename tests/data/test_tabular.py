@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 
 from dpzv.data import encoding
-from dpzv.data.holding import Preprocessing
+from dpzv.data.holding import Preprocessing, make_keys
 from dpzv.data.tables import read_table
-from dpzv.data.tabular import TableHolding
+from dpzv.data.tabular import TableHolding, id_columns
 
 ROWS = np.arange(200)
 
@@ -70,3 +70,103 @@ def test_stated_columns_are_not_fitted():
     one, other = (holding(stated, x=ROWS * n, city=["Oslo"] * 200).fit(ROWS) for n in (0, 9))
     assert one == other
     assert not one.fitted
+
+
+def trained_on(table, **options):
+    trained = TableHolding([table], table.names, **options)
+    stored = trained.fit(np.arange(len(table.ids))).model_dump_json()
+    return Preprocessing.model_validate_json(stored)
+
+
+def values(preprocessing, *parts):
+    """The first column as it is read, before any scaling."""
+    new = TableHolding(parts)
+    return np.frombuffer(next(new.contents(preprocessing, np.arange(len(new.keys))))).tolist()
+
+
+def table(**columns):
+    return read_table("bank", pd.DataFrame(columns).rename_axis("id").reset_index(), "id")
+
+
+@pytest.mark.parametrize(
+    ("trained", "new", "expected"),
+    [
+        ({"x": ["1.250.000", "3"]}, {"x": ["900.000"]}, 900_000),
+        ({"x": ["0,5", "3"]}, {"x": ["1,250"]}, 1.25),
+        ({"x": ["7", "3"], "y": ["0,5", "1"]}, {"x": ["1.200"], "y": ["1"]}, 1200),
+        ({"x": ["0,5", "3"], "y": ["0.5", "1"]}, {"x": ["1.200"], "y": ["0.5"]}, 1200),
+        ({"x": ["01/13/1970", "01/02/1970"]}, {"x": ["01/02/1970"]}, 1),
+        ({"x": ["13/01/1970", "01/02/1970"]}, {"x": ["01/02/1970"]}, 31),
+        # These files prove that they are written in another way.
+        ({"x": ["0,5", "3"]}, {"x": ["1.200", "0.5"]}, 1.2),
+        ({"x": ["0.5", "3"], "y": ["0.5", "1"]}, {"x": ["1.200"], "y": ["0,5"]}, 1200),
+    ],
+)
+def test_new_rows_are_read_as_training_was(trained, new, expected):
+    assert values(trained_on(table(**trained)), table(**new))[0] == expected
+
+
+def test_a_test_file_is_read_as_the_training_file():
+    parts = table(x=["0,5", "3"]), table(x=["1,250"])
+    assert values(TableHolding(parts, ["x"]).fit(np.arange(2)), *parts) == [0.5, 3, 1.25]
+
+
+def test_a_run_that_stored_no_format_reads_each_file_by_itself():
+    stored = {"columns": [{"name": "x", "kind": "number", "centre": 1e6, "spread": 1e5}]}
+    assert values(Preprocessing.model_validate(stored), table(x=["900.000"])) == [900]
+
+
+def test_training_rows_never_move_the_features_of_a_stated_column():
+    stated, read = {"x": encoding.stated_range("x", 0, 1e6)}, []
+    for cell in "0.5", "0,5":
+        new = TableHolding([table(x=["900.000"])])
+        read.append(new.encode(trained_on(table(x=[cell]), stated=stated), np.arange(1)))
+        assert any("set `decimal`" in notice for notice in new.notices) == ("," in cell)
+    assert np.array_equal(*read)
+
+
+ZIPS = ["02116", "10001", "94110", "?"] * 9
+
+
+@pytest.mark.parametrize(
+    ("cells", "stated", "kind"),
+    [
+        (ZIPS, None, "category"),
+        (ZIPS, "number", "number"),
+        ([f"{n:05}" for n in range(36)], None, "number"),
+        (["0", "10", "0.5"] * 9, None, "number"),
+        ([1, 2, 3] * 9, "category", "category"),
+        (pd.Categorical([1, 2, 3] * 9), None, "category"),
+        (pd.Categorical(["yes", "no"] * 9), None, "category"),
+    ],
+)
+def test_numbers_that_are_categories(cells, stated, kind):
+    (code,) = trained_on(table(x=cells), types={"x": stated}).columns
+    assert code.kind == kind
+    assert not code.stated
+
+
+@pytest.mark.parametrize(
+    ("step", "zone"), [("D", None), ("6h", None), ("500ms", None), ("6h", "UTC"), ("D", "CET")]
+)
+def test_timestamps_as_ids_match_their_own_csv(tmp_path, step, zone):
+    frame = pd.DataFrame({"id": pd.date_range("2020-01-01", periods=5, freq=step, tz=zone), "x": 1})
+    frame.to_csv(tmp_path / "bank.csv", index=False)
+    one, other = (TableHolding([read_table("a", s, "id")]) for s in (frame, tmp_path / "bank.csv"))
+    assert one.keys == other.keys
+
+
+def keyed(ids):
+    return TableHolding([read_table("bank", pd.DataFrame({"id": ids, "x": 1}), "id")])
+
+
+def test_ids_are_matched_in_one_spelling_and_given_back_as_written():
+    written = ['="007"', "2020-01-01 00:00:00.000000", "7"]
+    ours = keyed(written)
+    assert ours.keys == keyed(["007", "2020-01-01", "7"]).keys
+    assert id_columns(["id"], ours.keys, [ours, keyed(["007"])]) == {"id": written}
+    assert ours.locate(make_keys([*written, '="8"'])).tolist() == [0, 1, 2, -1]  # as stored runs
+
+
+def test_ids_that_differ_only_in_spelling_stay_apart():
+    assert keyed(['="7"', "7"]).keys == make_keys(['="7"', "7"])

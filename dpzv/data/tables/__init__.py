@@ -1,5 +1,6 @@
 """From a user's file or DataFrame to typed columns. `docs/files.md` lists what is accepted."""
 
+from dpzv.data.tables.columns import booleans, categories
 from dpzv.data.tables.date_columns import dates
 from dpzv.data.tables.detection import Detected, detect
 from dpzv.data.tables.dialect import Dialect
@@ -8,7 +9,6 @@ from dpzv.data.tables.labels import Labels, read_labels
 from dpzv.data.tables.number_columns import numbers
 from dpzv.data.tables.reader import read_table
 from dpzv.data.tables.table import Table
-from dpzv.data.tables.word_columns import booleans, categories
 from dpzv.data.tables.words import category_key
 from dpzv.data.tables.writer import write_csv
 

@@ -1,25 +1,44 @@
-"""A party's stored columns: look-up by name, and messages that point at a cell."""
+"""A party's stored columns: look-up by name, messages that point at a cell, and words."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
+from dpzv.data.encoding import ColumnFormat
 from dpzv.data.tables import arrays
-from dpzv.data.tables.arrays import Array, Mask
+from dpzv.data.tables.arrays import Array, Floats, Mask
 from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.grid import Grid, Source
-from dpzv.data.tables.words import count_of, name_key
+from dpzv.data.tables.limits import MAX_CATEGORIES
+from dpzv.data.tables.words import (
+    BOOLEAN_PAIRS,
+    MISSING,
+    PLACEHOLDERS,
+    TRUTH,
+    category_key,
+    count_of,
+    name_key,
+)
 from dpzv.errors import InputError
 from dpzv.text import quote
 
 _NAMES_SHOWN = 8
 _EVIDENCE_ROWS = 5_000
 
+# From a column's first cells to the decimal marks, or the date orders, that they prove.
+Evidence = Callable[[Array], set[str]]
+
 
 def suggestion(name: str, names: Sequence[str]) -> str:
     """A sentence that offers the nearest of `names`, or else lists the first few."""
     by_key = {name_key(other): other for other in names}
+    parts = [part.strip() for part in name.split(",")]
+    if len(parts) > 1 and all(name_key(part) in by_key for part in parts):
+        return f"Several columns are given as a list: {json.dumps(parts, ensure_ascii=False)}."
     nearest = difflib.get_close_matches(name_key(name), by_key, n=1)
     if nearest:
         return f"Did you mean {quote(by_key[nearest[0]])}?"
@@ -40,8 +59,10 @@ class Columns:
         self.source = source
         self.dialect = dialect
         self.point_is_usual = grid.point_is_usual
-        # What the file as a whole shows about a dialect key, worked out at most once.
-        self.evidence: dict[str, set[str]] = {}
+        self.categorical = grid.categorical
+        self.formats: dict[str, ColumnFormat] = {}  # of the columns that have been read
+        self.trained: Mapping[str, ColumnFormat] = {}  # of the same columns in training
+        self._evidence: dict[str, dict[str, set[str]]] = {}
         self._lines = grid.lines
         self._chunks = dict(zip(grid.names, grid.columns, strict=True))
         self._by_key = {name_key(name): name for name in grid.names}
@@ -66,32 +87,85 @@ class Columns:
     def array(self, name: str) -> Array:
         return arrays.join(self._chunks[self.require(name)])
 
-    def samples(self) -> Iterator[Array]:
-        """The first filled cells of each column that a text file or a person spelled."""
-        for chunks in self._chunks.values():
-            sample = arrays.join(chunks[:1])[:_EVIDENCE_ROWS].drop_null()
-            if arrays.is_text(sample):
-                yield sample
-            elif self.source.unit == "line":
-                yield sample.cast(pa.string())
+    def settle(self, name: str, **found: object) -> None:
+        """Note fields of the format in which a column was read."""
+        name = self.require(name)
+        self.formats[name] = self.formats.get(name, ColumnFormat()).model_copy(update=found)
+
+    def shown(self, key: str, evidence: Evidence) -> dict[str, set[str]]:
+        """What each column that a text file or a person spelled shows about a format's `key`."""
+        if key not in self._evidence:
+            self._evidence[key] = {}
+            for name, chunks in self._chunks.items():
+                sample = arrays.join(chunks[:1])[:_EVIDENCE_ROWS].drop_null()
+                if arrays.is_text(sample) or self.source.unit == "line":
+                    self._evidence[key][name] = evidence(sample.cast(pa.string()))
+        return self._evidence[key]
+
+    def as_trained(self, name: str, key: str, evidence: Evidence) -> str | None:
+        """Training's choice for a column, unless the file proves to be written another way."""
+        choice: str | None = getattr(self.trained.get(self.require(name)), key, None)
+        for other, shown in self.shown(key, evidence).items() if choice else ():
+            before = getattr(self.trained.get(other), key, None)
+            if before and shown and before not in shown:
+                return None
+        return choice
 
     def text(self, name: str, row: int) -> str:
         return str(self.array(name)[row].as_py())
 
+    def example(self, name: str, row: int) -> str:
+        """A cell and its place, as in "'ask', line 3"."""
+        return f"{quote(self.text(name, row))}, {self.source.unit} {self._lines[row]}"
+
     def cell_error(self, name: str, row: int, cause: str) -> InputError:
         """An error that shows the cell, followed by `cause`."""
         cell = quote(self.text(name, row))
-        return InputError(f"{self.where(row)}: {cell} in column {quote(name)} {cause}")
+        return InputError(f"{self.where(row)}: {cell} in column {quote(name)} {cause}".rstrip())
 
     def notify(self, name: str, text: str) -> None:
-        self.source.notify(f"column {quote(self.require(name))} {text}")
+        self.source.notify(f"column {quote(self.require(name))} {text}".rstrip())
 
     def notify_strays(self, name: str, strays: Mask, expected: str) -> None:
         """Tell the user about filled cells that are read as missing."""
         if strays.any():
-            row = arrays.first(strays)
             self.notify(
                 name,
                 f"has {count_of(int(strays.sum()), 'cell')} without {expected}, read as missing "
-                f"(first {quote(self.text(name, row))}, {self.source.unit} {self._lines[row]}).",
+                f"(first {self.example(name, arrays.first(strays))}).",
             )
+
+
+def categories(table: Columns, name: str) -> tuple[NDArray[np.int32], list[str]]:
+    """Each row's code, shape (rows,) with -1 for missing, and the sorted keys that codes index."""
+    codes, values = arrays.distinct(table.array(name))
+    if len(values) > MAX_CATEGORIES:
+        raise table.source.error(
+            f"column {quote(name)} has {len(values):,} categories, and the limit is "
+            f"{MAX_CATEGORIES:,}. Group them, or remove the column."
+        )
+    keys = [category_key(value) for value in values.to_pylist()]
+    kept = sorted(set(keys) - MISSING)
+    index = {key: code for code, key in enumerate(kept)}
+    return arrays.spread([index.get(key, -1) for key in keys], codes, np.int32(-1)), kept
+
+
+def booleans(table: Columns, name: str) -> Floats:
+    """The whole column as 0, 1 or NaN, shape (rows,)."""
+    codes, values = arrays.distinct(table.array(name))
+    truths = [TRUTH.get(category_key(value), np.nan) for value in values.to_pylist()]
+    result: Floats = arrays.spread(truths, codes, np.nan)
+    table.notify_strays(name, (codes >= 0) & np.isnan(result), "a yes or a no")
+    return result
+
+
+def is_boolean(values: Iterable[str]) -> bool:
+    """Whether all say yes or no. Single letters must be one pair: "t", "f", "n" are codes."""
+    keys = {category_key(value) for value in values} - PLACEHOLDERS
+    if not keys or not keys <= TRUTH.keys():
+        return False
+    words = {key for key in keys if len(key) > 1}
+    letters = {key for key in keys - words if key.isalpha()}
+    if not letters:
+        return bool(words)
+    return any(letters <= set(pair) for pair in BOOLEAN_PAIRS)

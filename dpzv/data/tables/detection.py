@@ -11,11 +11,10 @@ from numpy.typing import NDArray
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns
+from dpzv.data.tables.columns import Columns, is_boolean
 from dpzv.data.tables.date_columns import iso_stamps, read_dates
 from dpzv.data.tables.limits import MAX_CATEGORIES
-from dpzv.data.tables.numerals import read_numerals
-from dpzv.data.tables.word_columns import is_boolean
+from dpzv.data.tables.number_columns import numbers, read_numerals
 from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key
 
 Kind = Literal["number", "category", "boolean", "date", "dropped"]
@@ -36,19 +35,20 @@ _ALL_MISSING = Detected("dropped", "all cells are missing")
 _CONSTANT = Detected("dropped", "constant: all cells have the same value")
 
 
-def detect(table: Columns, name: str, rows: NDArray[np.int64]) -> Detected:
-    """The column's type, judged from `rows` alone."""
+def detect(
+    table: Columns, name: str, rows: NDArray[np.int64], stated: str | None = None
+) -> Detected:
+    """The column's type, judged from `rows` alone. The config may have `stated` it."""
+    if stated == "number":
+        return _of_values("number", numbers(table, name)[rows])
     array = table.array(name).take(pa.array(rows, pa.int64()))
-    if arrays.is_date(array):
-        return _of_values("date", arrays.floats(array.cast(pa.int64())))
-    if pa.types.is_boolean(array.type):
-        return _of_values("boolean", arrays.floats(array))
-    plain = arrays.try_cast(array, pa.float64()) if arrays.is_text(array) else array
-    if plain is not None:
-        return _of_values("number", arrays.floats(plain))
+    categorical = stated == "category" or table.require(name) in table.categorical
+    if not categorical and (typed := _typed(array)):
+        return typed
     codes, values = arrays.distinct(array)
     counts = np.bincount(codes[codes >= 0], minlength=len(values))
-    kind = spelled_kind(values, counts)
+    categorical &= len(values) <= MAX_CATEGORIES
+    kind = "category" if categorical else spelled_kind(values, counts, table.dialect.date_order)
     missing = _among(values, MISSING if kind == "category" else PLACEHOLDERS)
     filled = int(counts[~missing].sum())
     different = _count_different(values.filter(~missing))
@@ -56,11 +56,37 @@ def detect(table: Columns, name: str, rows: NDArray[np.int64]) -> Detected:
         return _ALL_MISSING
     if different == 1 and filled == len(rows):
         return _CONSTANT
-    if kind == "category" and different > max(_FEW_VALUES, filled / 2):
+    near_unique = different > max(_FEW_VALUES, filled / 2)
+    if kind == "category" and near_unique and not categorical:
         return Detected(
             "dropped", f"near-unique text: {different:,} different values in {filled:,} cells"
         )
+    if kind == "number" and _are_codes(values.filter(~missing)):
+        kind = "number" if near_unique or different > MAX_CATEGORIES // 2 else "category"
+        other = "category" if kind == "number" else "number"
+        table.notify(
+            name,
+            f"has leading zeros, as codes do, and is read as a {kind}. "
+            f'If it is a {other}, give it {{ type = "{other}" }} under `columns`.',
+        )
     return Detected("category" if different == 1 else kind)
+
+
+def _typed(array: Array) -> Detected | None:
+    """The type of a column whose cells need no look at their spelling."""
+    if arrays.is_date(array):
+        return _of_values("date", arrays.floats(array.cast(pa.int64())))
+    if pa.types.is_boolean(array.type):
+        return _of_values("boolean", arrays.floats(array))
+    plain = arrays.try_cast(array, pa.float64()) if arrays.is_text(array) else array
+    if plain is None or (arrays.is_text(array) and _are_codes(array.drop_null())):
+        return None
+    return _of_values("number", arrays.floats(plain))
+
+
+def _are_codes(text: Array) -> bool:
+    """Whether all cells are digits and some have a leading zero, as ZIP codes do."""
+    return bool(pc.all(pc.ascii_is_decimal(text)).as_py() and arrays.matches(text, "0.+").any())
 
 
 def _of_values(kind: Kind, values: Floats) -> Detected:
@@ -83,7 +109,7 @@ def _count_different(values: Array) -> int:
     return len({category_key(value) for value in values.to_pylist()})
 
 
-def spelled_kind(values: Array, counts: NDArray[np.int64]) -> Kind:
+def spelled_kind(values: Array, counts: NDArray[np.int64], date_order: str | None) -> Kind:
     """The type of a text column, from its distinct values and how often each occurs."""
     filled = ~_among(values, PLACEHOLDERS)
     values, counts = values.filter(filled), counts[filled]
@@ -94,13 +120,14 @@ def spelled_kind(values: Array, counts: NDArray[np.int64]) -> Kind:
         return "boolean" if both else "category"
     if _mostly(values, counts, lambda text: read_numerals(text).numeric):
         return "number"
-    return "date" if _mostly(values, counts, _are_dates) else "category"
+    dated = _mostly(values, counts, lambda text: _are_dates(text, date_order))
+    return "date" if dated else "category"
 
 
-def _are_dates(values: Array) -> Mask:
+def _are_dates(values: Array, date_order: str | None) -> Mask:
     if iso_stamps(values) is not None:
         return np.ones(len(values), dtype=np.bool_)
-    return np.asarray(~np.isnan(read_dates(values)[:, :2]).all(axis=1))
+    return np.asarray(~np.isnan(read_dates(values, date_order == "ymd")[0]).all(axis=0))
 
 
 def _mostly(values: Array, counts: NDArray[np.int64], test: Callable[[Array], Mask]) -> bool:

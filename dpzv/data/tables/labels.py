@@ -1,7 +1,10 @@
 """The label column, as class indices or as clamped numbers."""
 
+import difflib
 import math
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +16,13 @@ from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Mask
 from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.limits import MAX_CLASSES
-from dpzv.data.tables.number_columns import numbers
-from dpzv.data.tables.numerals import read_numerals
-from dpzv.data.tables.words import MISSING, category_key, count_of
+from dpzv.data.tables.number_columns import numbers, read_numerals
+from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, count_of
 from dpzv.text import quote
 
 _MOST_NUMERIC_CLASSES = 20
 _CLASSES_SHOWN = 10
+_SEPARATORS = re.compile(r"""[\u0300-\u036f"']|(?<=[^\W\d])[ _-]+(?=\w)|^0+(?=\d)""")
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ def read_labels(
     if label_range is not None:
         return _targets(table, name, *label_range)
     codes, values = arrays.distinct(table.array(name))
+    stated = classes is not None
     if classes is None:
         classes = _found_classes(table, name, values, int((codes >= 0).sum()))
     index = _class_index(table, classes)
@@ -48,14 +52,17 @@ def read_labels(
     labels = arrays.spread(found, codes, np.int64(-1))
     unknown = [at < 0 and not _is_missing(text) for at, text in zip(found, texts, strict=True)]
     if any(unknown):
-        shown = ", ".join(quote(each) for each in classes[:_CLASSES_SHOWN])
         raise table.cell_error(
             name,
             arrays.first(arrays.spread(unknown, codes, np.False_)),
-            f"is not one of the classes ({shown}{', ...' * (len(classes) > _CLASSES_SHOWN)}). "
-            "Correct the label, or add it to `classes`.",
+            f"is not one of the classes ({_listed(classes)}). "
+            f"Correct the label, or add it to {table.source.key('classes')}.",
         )
     table.notify_strays(name, (codes >= 0) & (labels < 0), "a label")
+    if not stated:
+        counts = np.bincount(labels[labels >= 0], minlength=len(classes))
+        for doubt in _doubts(dict(zip(classes, counts.tolist(), strict=True))):
+            table.notify(name, doubt)
     return Labels(np.maximum(labels, 0), labels >= 0, tuple(classes))
 
 
@@ -91,22 +98,23 @@ def _is_missing(text: str) -> bool:
 def _class_index(table: Columns, classes: Sequence[str]) -> dict[str, int]:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise table.source.error(
-            f"`classes` has {count_of(len(classes), 'name')}. List from 2 to {MAX_CLASSES:,}."
+            f"{table.source.key('classes')} has {count_of(len(classes), 'name')}. "
+            f"List from 2 to {MAX_CLASSES:,}."
         )
     index: dict[str, int] = {}
     for position, each in enumerate(classes):
         earlier = index.setdefault(_class_key(each), position)
         if earlier != position:
             raise table.source.error(
-                f"`classes` has both {quote(classes[earlier])} and {quote(each)}, "
-                "which match the same labels. Remove one."
+                f"{table.source.key('classes')} has both {quote(classes[earlier])} and "
+                f"{quote(each)}, which match the same labels. Remove one."
             )
     return index
 
 
 def _found_classes(table: Columns, name: str, values: Array, filled: int) -> list[str]:
     """The classes in the file. Neither their order nor their names depend on the rows' order."""
-    column = f"the label column {quote(name)}"
+    column, label = f"the label column {quote(name)}", table.source.key("label")
     spellings: dict[str, list[str]] = {}
     for text in values.to_pylist():
         if not _is_missing(text):
@@ -115,7 +123,7 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
                 break
     keys = sorted(spellings)
     if not keys:
-        raise table.source.error(f"{column} is empty. Check `label`, or fill the column.")
+        raise table.source.error(f"{column} is empty. Check {label}, or fill the column.")
     readings = read_numerals(pa.array(keys, pa.string()))
     amounts = np.where(np.isnan(readings.point), readings.comma, readings.point)
     if np.isinf(amounts).any() and readings.numeric.all():
@@ -123,15 +131,17 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
     numeric = int(readings.numeric.sum())
     fractional = bool((amounts[np.isfinite(amounts)] % 1).any())
     if numeric > _MOST_NUMERIC_CLASSES or (fractional and numeric > max(2, filled / 2)):
+        regression = table.source.advice(
+            "label_range", "Set {} to [low, high] from what is publicly known, not from the data. "
+        )
         raise table.source.error(
-            f"{column} has many different numbers, as for a regression. Set `label_range` = "
-            "[low, high] from what is publicly known, not from the data; or, if the numbers are "
-            "classes, list them in `classes`."
+            f"{column} has many different numbers, as for a regression. {regression}"
+            f"If the numbers are classes, list them in {table.source.key('classes')}."
         )
     if len(keys) > MAX_CLASSES:
         raise table.source.error(
             f"{column} has more classes than the limit of {MAX_CLASSES:,}. "
-            "Check `label`, or group the classes."
+            f"Check {label}, or group the classes."
         )
     if len(keys) == 1:
         raise table.source.error(
@@ -146,3 +156,52 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
 
 def _has_end_dot(text: str) -> bool:
     return len(text) > 1 and text.endswith(".") and not text.endswith("..")
+
+
+def _doubts(counts: dict[str, int]) -> Iterator[str]:
+    """Why some of these classes, each with its number of rows, may not be meant as classes."""
+    if alike := [f"{quote(one)} and {quote(other)}" for one, other in _look_alikes(counts)]:
+        yield (
+            f"has classes that look alike, but count as different: "
+            f"{'; '.join(alike[:_CLASSES_SHOWN])}. If they are the same, spell them the same."
+        )
+    blanks = [each for each in counts if _class_key(each) in PLACEHOLDERS]
+    if blanks and len(counts) > 2 and not (blanks == ["-"] and "+" in counts):
+        yield (
+            f"has {_listed(blanks)} among its classes. If that means that there is no label, "
+            "leave those cells empty."
+        )
+    if single := [each for each, count in counts.items() if count == 1]:
+        yield (
+            f"has only one row for {len(single):,} of its {len(counts):,} classes "
+            f"({_listed(single)}), too few to learn from. Correct or group them."
+        )
+
+
+def _look_alikes(counts: dict[str, int]) -> list[tuple[str, str]]:
+    """Pairs of classes: 1 and TRUE, "not spam" and "not_spam", M and Male, "yse" and "yes"."""
+    if len(counts) == 2:
+        return []
+    names = {_class_key(each): each for each in counts}
+    words = [key for key in names if key not in PLACEHOLDERS]
+    truths = 2 * sum(key in TRUTH for key in words) > len(words)
+    pairs: list[tuple[str, str]] = []
+    seen: dict[object, str] = {}
+    for key in words:
+        bare = _SEPARATORS.sub("", unicodedata.normalize("NFD", key))
+        pairs.append((seen.setdefault(TRUTH.get(bare, bare) if truths else bare, key), key))
+    spelled = [key for key in words if key.replace(" ", "").isalpha()]
+    short = [(a, b) for a in spelled if len(a) < 4 for b in spelled if b != a and b.startswith(a)]
+    if 3 * len(short) >= len(words):  # one such pair among many is chance, as "cat" and "cattle"
+        pairs += short
+    for key in spelled:
+        common = [each for each in spelled if counts[names[each]] >= 10 * counts[names[key]]]
+        close = [each for each in common if sorted(each) == sorted(key)]
+        pairs += [(each, key) for each in close or difflib.get_close_matches(key, common, 1, 0.75)]
+    unique = dict.fromkeys((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1])
+    return [(names[one], names[other]) for one, other in unique]
+
+
+def _listed(classes: Sequence[str]) -> str:
+    shown = ", ".join(quote(each) for each in classes[:_CLASSES_SHOWN])
+    return shown + ", ..." * (len(classes) > _CLASSES_SHOWN)

@@ -1,20 +1,62 @@
-"""A column as numbers, and the evidence that decides whether 1.234 is near one or a thousand."""
+"""Numbers as people type them, and the evidence for whether 1.234 is near one or a thousand."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dpzv.data.tables import arrays
-from dpzv.data.tables.arrays import Floats, Mask
-from dpzv.data.tables.columns import Columns
-from dpzv.data.tables.numerals import Readings, read_numerals
-from dpzv.data.tables.word_columns import booleans, is_boolean
+from dpzv.data.tables.arrays import Array, Floats, Mask
+from dpzv.data.tables.columns import Columns, booleans, is_boolean
 from dpzv.data.tables.words import number_text
 from dpzv.errors import InputError
 from dpzv.text import quote
 
+_EXPONENT = "(?:[eE][+-]?[0-9]+)?"
+_BARE = f"[+-]?[0-9.,]+{_EXPONENT}"
+_CURRENCY = (
+    r"(?:US|AU|CA|NZ|HK|[ACRS])?\$|[£¤¥\u20a0-\u20bf元円]|kr\.?|zł|Kč|Rs\.?|Fr\.|"
+    r"USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|KRW|HKD|SGD"
+)
+_DRESSED = re.compile(
+    rf"(?P<outer>[+-]?) ?(?P<before>{_CURRENCY})? ?(?P<open>\(?)(?P<inner>[+-]?) ?"
+    rf"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?)(?P<exponent>{_EXPONENT})"
+    rf" ?(?P<after>%|{_CURRENCY})?(?P<close>\)?)(?P<trailing>-?)"
+)
+_SPACED = re.compile(r"[1-9][0-9]{0,2}(?:[' ][0-9]{3})+(?:[.,][0-9]+)?")
+_INFINITY = re.compile(r"[+-]?(?:inf|infinity|∞|1\.#inf)", re.IGNORECASE)
+_LOOKALIKES = str.maketrans("−–’", "--'")
+_LONGEST = 400
 _COULD_BE_THOUSANDS = r"[+-]?[1-9][0-9]{0,2}\.[0-9]{3}"
 _FIRST_CELLS = 1_000
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Each text's value with a decimal point and with a decimal comma; NaN where it has none."""
+
+    point: Floats
+    comma: Floats
+    percent: Mask
+    currencies: frozenset[str]
+
+    @property
+    def numeric(self) -> Mask:
+        return ~(np.isnan(self.point) & np.isnan(self.comma))
+
+    @property
+    def ambiguous(self) -> Mask:
+        return (self.point < self.comma) | (self.point > self.comma)
+
+    @property
+    def marks(self) -> set[str]:
+        """The decimal marks that some text cannot do without."""
+        no_point, no_comma = np.isnan(self.point), np.isnan(self.comma)
+        needed = {".": no_comma & ~no_point, ",": no_point & ~no_comma}
+        return {mark for mark, texts in needed.items() if texts.any()}
 
 
 def numbers(table: Columns, name: str) -> Floats:
@@ -25,6 +67,9 @@ def numbers(table: Columns, name: str) -> Floats:
         raise table.cell_error(name, row, "is a date, where a number is needed. Check the column.")
     if arrays.is_date(array):
         return np.full(len(array), np.nan)
+    table.settle(name, units=())
+    if pa.types.is_floating(array.type) and table.source.unit == "line":
+        table.settle(name, decimal=".")
     values = plain_numbers(table, name) if arrays.is_text(array) else arrays.floats(array)
     if values is None:
         values = _spelled_numbers(table, name)
@@ -48,6 +93,7 @@ def plain_numbers(table: Columns, name: str) -> Floats | None:
         ambiguous = arrays.matches(part, _COULD_BE_THOUSANDS)
         shown = {"."} if (pointed & ~ambiguous).any() else set()
         if shown and table.dialect.decimal != ",":
+            table.settle(name, decimal=".")
             break
         if part is text and ambiguous.any() and _mark(table, name, shown, ambiguous) != ".":
             return None
@@ -64,12 +110,15 @@ def _spelled_numbers(table: Columns, name: str) -> Floats:
     ambiguous = readings.ambiguous
     if ambiguous.any() and _mark(table, name, readings.marks, ambiguous) == ",":
         values[ambiguous] = readings.comma[ambiguous]
+    if len(readings.marks) == 1:
+        table.settle(name, decimal=min(readings.marks))
     _check_units(table, name, readings, values)
     table.notify_strays(name, filled & np.isnan(values), "a number")
     return values
 
 
 def _check_units(table: Columns, name: str, readings: Readings, values: Floats) -> None:
+    table.settle(name, units=(*sorted(readings.currencies), *"%" * bool(readings.percent.any())))
     if readings.percent.any():
         unsigned = ~readings.percent & (np.abs(values) > 1) & np.isfinite(values)
         if unsigned.any():
@@ -87,6 +136,12 @@ def _check_units(table: Columns, name: str, readings: Readings, values: Floats) 
 
 def _mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
     """The decimal mark of the `ambiguous` cells, given the marks that the others have `shown`."""
+    mark = _chosen_mark(table, name, shown, ambiguous)
+    table.settle(name, decimal=mark)
+    return mark
+
+
+def _chosen_mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
     row = arrays.first(ambiguous)
     stated = table.dialect.decimal
     if stated is not None:
@@ -98,12 +153,14 @@ def _mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
                 f'"{stated}". Correct the cells or that setting.',
             )
         return stated
-    marks = shown or _file_marks(table)
+    if len(shown) != 1 and (trained := table.as_trained(name, "decimal", _marks_shown)):
+        return trained
+    marks = shown or set().union(*table.shown("decimal", _marks_shown).values())
     if marks == {","} and not shown and table.point_is_usual:
         table.notify(
             name,
             "is read with a decimal comma, like the file's other columns. "
-            "If that is wrong, set `decimal` for this party.",
+            + table.source.advice("decimal", "If that is wrong, set {}."),
         )
     if len(marks) == 1:
         return next(iter(marks))
@@ -115,7 +172,8 @@ def _mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
             table.notify(
                 name,
                 f"has numbers such as {quote(table.text(name, row))}. In a comma-separated file "
-                "the comma is read as marking thousands. Else set `decimal` for this party.",
+                "the comma is read as marking thousands. "
+                + table.source.advice("decimal", "Else set {}."),
             )
         return "."
     raise _ambiguity(table, name, row)
@@ -128,16 +186,75 @@ def _ambiguity(table: Columns, name: str, row: int) -> InputError:
         name,
         row,
         f"could be {point} or {comma}, and the other cells do not settle it. "
-        'Set `decimal` for this party to "." or ",".',
+        + table.source.advice("decimal", 'Set {} to "." or ",".'),
     )
 
 
-def _file_marks(table: Columns) -> set[str]:
-    if "decimal" not in table.evidence:
-        marks: set[str] = set()
-        for sample in table.samples():
-            readings = read_numerals(sample)
-            if 2 * readings.numeric.sum() > len(sample):
-                marks |= readings.marks
-        table.evidence["decimal"] = marks
-    return table.evidence["decimal"]
+def _marks_shown(sample: Array) -> set[str]:
+    readings = read_numerals(sample)
+    return readings.marks if 2 * readings.numeric.sum() > len(sample) else set()
+
+
+def read_numerals(text: Array) -> Readings:
+    """Both readings of every cell. Only signs, currencies and the like are handled in Python."""
+    if isinstance(text, pa.ChunkedArray):
+        text = text.combine_chunks()
+    dressed = ~arrays.matches(text, _BARE) & arrays.mask(text.is_valid())
+    percent = np.zeros(len(text), dtype=np.bool_)
+    currencies: set[str] = set()
+    if dressed.any():
+        codes, values = arrays.distinct(text.filter(dressed))
+        parts = [_undress(value) for value in values.to_pylist()]
+        bare = pa.array([digits for digits, _ in parts], pa.string()).take(codes)
+        text = pc.replace_with_mask(text, pa.array(dressed), bare)
+        percent[dressed] = np.array([unit == "%" for _, unit in parts])[codes]
+        currencies = {unit for _, unit in parts} - {"", "%"}
+    point, comma = _values(text, ".", ",", percent), _values(text, ",", ".", percent)
+    return Readings(point, comma, percent, frozenset(currencies))
+
+
+def _values(text: Array, mark: str, group: str, percent: Mask) -> Floats:
+    valid = arrays.matches(text, _grammar(mark, group))
+    digits = pc.replace_substring(text.filter(valid), group, "")
+    if mark != ".":
+        digits = pc.replace_substring(digits, mark, ".")
+    if percent.any():  # an exponent gives exactly the float that the fraction's own text gives
+        digits = pc.if_else(percent[valid], pc.binary_join_element_wise(digits, "e-2", ""), digits)
+    values = np.full(len(text), np.nan)
+    values[valid] = arrays.floats(digits)
+    return values
+
+
+def _undress(text: str) -> tuple[str | None, str]:
+    """The sign and digits alone (None if `text` is no number), and the currency or "%"."""
+    if len(text) > _LONGEST:
+        return None, ""
+    if not text.isascii():
+        if any(unicodedata.category(char) == "No" for char in text):  # NFKC makes 10² into 102
+            return None, ""
+        text = unicodedata.normalize("NFKC", text).translate(_LOOKALIKES)
+    if _INFINITY.fullmatch(text):
+        return "1e999", ""
+    bracketed = text.startswith("(") and text.endswith(")")
+    match = _DRESSED.fullmatch(text[1:-1].strip() if bracketed else text)
+    if match is None or bool(match["open"]) != bool(match["close"]):
+        return None, ""
+    signs = "-" * bracketed + "".join(match.group("outer", "open", "inner", "trailing"))
+    digits, unit = match["digits"], match["before"] or match["after"] or ""
+    if len(signs) > 1 or (match["before"] and match["after"]) or (unit and match["exponent"]):
+        return None, ""
+    if " " in digits or "'" in digits:
+        if not _SPACED.fullmatch(digits):
+            return None, ""
+        digits = digits.replace(" ", "").replace("'", "")
+    return ("" if signs in ("", "+") else "-") + digits + match["exponent"], unit
+
+
+def _grammar(mark: str, group: str) -> str:
+    """Digits with a decimal `mark`, and `group` between thousands (or lakhs: 12,34,567)."""
+    grouped = f"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+"
+    lakhs = "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if group == "," else ""
+    return (
+        f"[+-]?(?:(?:[0-9]+(?:[{mark}][0-9]*)?|[{mark}][0-9]+){_EXPONENT}"
+        f"|(?:{grouped}{lakhs})(?:[{mark}][0-9]*)?)"
+    )

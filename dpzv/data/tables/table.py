@@ -50,7 +50,8 @@ class Table(Columns):
         cells: list[str] = np.array([*words, ""], dtype=object)[codes].tolist()
         if not arrays.is_text(array) or plain_numbers(self, name) is not None:
             return cells
-        kind = spelled_kind(values, np.bincount(codes[codes >= 0], minlength=len(values)))
+        counts = np.bincount(codes[codes >= 0], minlength=len(values))
+        kind = spelled_kind(values, counts, self.dialect.date_order)
         if kind == "number":
             respelled = [number_text(value) for value in numbers(self, name).tolist()]
         elif kind == "date":

@@ -11,10 +11,10 @@ from dpzv.data.tables import (
     booleans,
     categories,
     category_key,
+    columns,
     dates,
     detect,
     numbers,
-    word_columns,
 )
 from dpzv.errors import InputError
 
@@ -146,7 +146,7 @@ def test_categories(column, monkeypatch):
     table = column(["É", "e\u0301 ", "1.0", "1", "007", "?", "", "None"])
     codes, values = categories(table, "x")
     assert (codes.tolist(), values) == ([3, 3, 1, 1, 0, -1, -1, 2], ["007", "1", "none", "é"])
-    monkeypatch.setattr(word_columns, "MAX_CATEGORIES", 3)
+    monkeypatch.setattr(columns, "MAX_CATEGORIES", 3)
     with pytest.raises(InputError, match="limit is 3"):
         categories(table, "x")
 
@@ -192,3 +192,17 @@ def test_detect_sees_only_the_given_rows(column):
     table = column(["1", "2", "a", "b", "a"])
     kinds = [detect(table, "x", np.array(rows)).kind for rows in ([0, 1], [2, 3], [2, 4])]
     assert kinds == ["number", "category", "dropped"]
+
+
+def test_two_digit_years_come_first_if_stated(column):
+    cells = ["24/01/31", "24.2.1", "99-12-05 06:00", "24-Feb-15", "2023-12-05"]
+    table = column(cells, date_order="ymd")
+    expected = ["2024-01-31", "2024-02-01", "1999-12-05T06:00:00", "2024-02-15", "2023-12-05"]
+    assert table.cells("x") == expected
+    unstated = column(cells[:1])
+    dates(unstated, "x")
+    assert """'24/01/31' is 2031-01-24. If the year comes first, set""" in unstated.notices[0]
+
+
+def test_the_first_and_last_dates_of_a_database(column):
+    assert column(["31/12/9999", "1.1.0001"]).cells("x") == ["9999-12-31", "0001-01-01"]

@@ -51,3 +51,44 @@ def test_regression_labels_are_clamped(column):
 def test_label_errors(column, cells, classes, label_range, message):
     with pytest.raises(InputError, match=message):
         read_labels(column(cells), "x", classes, label_range)
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1", "TRUE", "0", "FALSE"] * 2, "'0' and 'FALSE'; '1' and 'TRUE'"),
+        (["Yes", "Y", "No", "N"] * 2, "'N' and 'No'; 'Y' and 'Yes'"),
+        (["spam", "not spam", "not_spam"] * 2, "'not spam' and 'not_spam'"),
+        (["M", "Male", "Female"] * 2, "'M' and 'Male'"),
+        (["01", "1", "2"] * 2, "'01' and '1'"),
+        (["café", "cafe", "bar"] * 2, "'cafe' and 'café'"),
+        (["yes", "no"] * 20 + ["yse"] * 2, "'yes' and 'yse'"),
+        (["churn", "stay"] * 20 + ["chrun"] * 2, "'chrun' and 'churn'"),
+        (["0", "1", "-"] * 2, "has '-' among its classes"),
+        (["a", "b"] * 2 + ["c"], "only one row for 1 of its 3 classes ('c')"),
+        ([f"w{n}" for n in range(200)], "only one row for 200 of its 200 classes"),
+    ],
+)
+def test_doubtful_classes_are_kept_with_a_notice(column, cells, expected):
+    table = column(cells)
+    assert len(read_labels(table, "x", None, None).classes) == len(set(cells))
+    (notice,) = table.notices
+    assert expected in notice
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["A+", "A", "A-", "B"],
+        ["-1", "0", "1", "10"],
+        ["+", "-", "0"],
+        ["none", "some"],
+        ["<=50K", ">50K"],
+        ["cat", "cattle", "dog", "bird"],
+        ["class 1", "class 2", "class 11"],
+    ],
+)
+def test_classes_that_are_meant_get_no_notice(column, classes):
+    table = column(classes * 2)
+    read_labels(table, "x", None, None)
+    assert table.notices == []
