@@ -9,6 +9,7 @@ from dpzv.cli import (
     benchmarking,
     deploying,
     finetuning,
+    initialising,
     planning,
     simulating,
     sweeping,
@@ -27,7 +28,7 @@ app = typer.Typer(
 )
 for command in (
     simulating.simulate,
-    tables.init,
+    initialising.init,
     tables.check,
     tables.predict,
     planning.privacy,

@@ -1,4 +1,4 @@
-"""`dpzv init`, `dpzv check` and `dpzv predict`."""
+"""`dpzv check` and `dpzv predict`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,48 +9,6 @@ from dpzv.cli.options import ConfigPath, Head, HeadChoice, Settings, named_files
 from dpzv.cli.summaries import show_findings
 from dpzv.cli.terminal import say, show_logs
 from dpzv.errors import InputError
-
-
-def init(
-    files: Annotated[
-        list[str],
-        typer.Argument(
-            metavar="[PARTY=]FILE...",
-            help="The parties' files. The one with the label column is the server's.",
-        ),
-    ],
-    id_column: Annotated[str | None, typer.Option("--id", help="The ID column.")] = None,
-    label: Annotated[str | None, typer.Option(help="The column to predict.")] = None,
-    out: Annotated[Path, typer.Option(help="The config to write.")] = Path("dpzv.toml"),
-    cut: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Cut one table into a server and N clients."),
-    ] = None,
-    client: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME", help="A partner whose file you do not have. Repeatable."),
-    ] = None,
-    epsilon: float = 1.0,
-    label_range: Annotated[
-        tuple[float, float] | None,
-        typer.Option(metavar="LOW HIGH", help="The label's public range, for a regression."),
-    ] = None,
-    header: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="Column names, if one file has none.")
-    ] = None,
-    dialect: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY=VALUE", help="How the files are written, as in decimal=,"),
-    ] = None,
-) -> None:
-    """Write a short config for the parties' files."""
-    from dpzv.runtime.drafting import Request, draft
-
-    show_logs()
-    keys = {key: value for key, _, value in (pair.partition("=") for pair in dialect or ())}
-    names = {"header": [name.strip() for name in header.split(",")]} if header else {}
-    request = Request(files, id_column, label, label_range, epsilon, client or [], keys | names)
-    say(*draft(request, out, cut), f"Wrote {out}. Next: dpzv check {out}")
 
 
 def check(
