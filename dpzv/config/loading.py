@@ -12,11 +12,15 @@ from typing import Any, TypeVar
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
+from dpzv.config.parsing import key_parts as key_parts
+from dpzv.config.parsing import parse_toml, require_limits
+from dpzv.config.parsing import read_toml as read_toml
 from dpzv.config.schema import Config
 from dpzv.errors import InputError
 
 _Schema = TypeVar("_Schema", bound=BaseModel)
 
+_MOST_PROBLEMS = 20
 # "*" stands for any client's name.
 _PATHS = (
     "data.root",
@@ -65,7 +69,9 @@ def overridden(tree: Mapping[str, Any], settings: Mapping[str, Any] | None) -> d
     """`settings` maps dotted keys to values. Relative paths start at the working directory."""
     merged = copy.deepcopy(dict(tree))
     for key, value in (settings or {}).items():
-        _assign(merged, key_parts(key), copy.deepcopy(value), key)
+        parts = key_parts(key)
+        require_limits(value, f"the setting {key:.60}", len(parts))
+        _assign(merged, parts, copy.deepcopy(value), key)
     return anchored(merged, Path())
 
 
@@ -75,9 +81,9 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"--set needs KEY=VALUE, as in privacy.epsilon=2, not {pair!r}")
+            raise InputError(f"--set needs KEY=VALUE, as in privacy.epsilon=2, not {pair!r:.80}")
         try:
-            settings[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+            settings[key.strip()] = parse_toml(f"value = {text}", f"--set {key:.60}")["value"]
         except tomllib.TOMLDecodeError:
             settings[key.strip()] = text
     return settings
@@ -88,25 +94,14 @@ def to_toml(config: BaseModel) -> str:
     return tomli_w.dumps(config.model_dump(exclude_none=True))
 
 
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        content = path.read_bytes()
-        wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}") from error
-
-
 def validate(schema: type[_Schema], tree: Mapping[str, Any], origin: str) -> _Schema:
     try:
         return schema.model_validate(tree)
     except ValidationError as error:
-        problems = "\n".join(_explain(schema, problem) for problem in error.errors())
-        raise InputError(f"{origin}: {problems}") from None
+        lines = [_explain(schema, problem) for problem in error.errors()[:_MOST_PROBLEMS]]
+        if (more := error.error_count() - len(lines)) > 0:
+            lines.append(f"and {more:,} more problems")
+        raise InputError(f"{origin}: " + "\n".join(lines)) from None
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -128,13 +123,13 @@ def anchored(tree: dict[str, Any], folder: Path) -> dict[str, Any]:
     for pattern in _NAMES:
         for table, key in _places(tree, pattern.split(".")):
             path = folder / os.path.expanduser(table[key])
-            if table[key] and (path.is_dir() or str(table[key]).startswith((".", "~"))):
+            if table[key] and (os.path.isdir(path) or str(table[key]).startswith((".", "~"))):
                 table[key] = os.path.abspath(path)
     for pattern in _FACTORIES:
         for table, key in _places(tree, pattern.split(".")):
             module, _, factory = str(table[key]).rpartition(":")
             file = folder / (module if module.endswith(".py") else f"{module}.py")
-            if module and (module.endswith(".py") or file.is_file()):
+            if module and (module.endswith(".py") or os.path.isfile(file)):
                 table[key] = f"{os.path.abspath(file)}:{factory}"
     return tree
 
@@ -146,20 +141,9 @@ def _places(table: Any, parts: list[str]) -> Iterator[tuple[dict[str, Any], str]
         if len(parts) > 1:
             yield from _places(table[key], parts[1:])
         elif isinstance(table[key], str | os.PathLike):
+            if "\0" in str(table[key]):
+                raise InputError(f"{key} = {table[key]!r:.80} holds a NUL, as no path or name can")
             yield table, key
-
-
-def key_parts(key: str) -> list[str]:
-    """A dotted key, whose parts may be quoted as in TOML."""
-    try:
-        tree: Any = tomllib.loads(f"{key} = 0")
-    except tomllib.TOMLDecodeError:
-        return key.split(".")
-    parts = []
-    while isinstance(tree, dict) and len(tree) == 1:
-        ((part, tree),) = tree.items()
-        parts.append(part)
-    return parts or [key]
 
 
 def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:
@@ -176,14 +160,14 @@ def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:
 
 
 def _explain(schema: type[BaseModel], problem: Any) -> str:
-    place = [str(part) for part in problem["loc"]]
+    place = [str(part)[:100] for part in problem["loc"]]
     key = ".".join(place)
     if problem["type"] == "extra_forbidden":
         return f"unknown key {key!r}. Did you mean {_nearest(schema, place)!r}?"
     if problem["type"] == "missing":
         return f"{key} is not set"
     if problem["type"] == "model_type":
-        return f"{key} must be a section of keys (got {problem['input']!r})"
+        return f"{key} must be a section of keys (got {problem['input']!r:.80})"
     reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "must")
     if isinstance(problem["input"], dict):
         return f"{key}: {reason}" if key else reason
