@@ -83,7 +83,8 @@ class DeepEncoder(nn.Module):
             return packed
 
         self._packed = row, prefix = rows[0].clone(), prefixes(slice(1))[0]
-        key = "prefixes", backbone.fingerprint, str(backbone.settings.top_k), rows.numpy().tobytes()
+        start = backbone.fingerprint.value
+        key = "prefixes", start, str(backbone.settings.top_k), rows.numpy().tobytes()
         return remembered(self.effort.cache_dir, key, compute)
 
     def _features(self, rows: Tensor) -> Tensor:

@@ -21,6 +21,8 @@ _PIECE = 2**22
 
 def import_extra(module: str) -> Any:
     """`transformers` or `peft`, with telemetry and chatter off."""
+    # For a model without safetensors, transformers would post its name to a conversion service.
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "1"
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         imported = importlib.import_module(module)

@@ -14,6 +14,7 @@ from dpzv.data.holding import Holding, Matrix, Preprocessing, Rows
 from dpzv.data.projection import fit_projection
 from dpzv.errors import InputError
 from dpzv.models.backbones import Backbone
+from dpzv.models.fingerprint import mismatch_hint
 from dpzv.models.prefix import remembered
 
 
@@ -69,15 +70,16 @@ class SampleHolding(Holding):
             projection=fit_projection(self._output(rows), self._components)
             if self._components
             else None,
-            backbone=self.backbone.fingerprint,
+            backbone=self.backbone.fingerprint.value,
         )
 
     def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:
         """Pixels that a tuned backbone is to read stay bytes."""
-        if preprocessing.backbone != self.backbone.fingerprint:
+        if not self.backbone.fingerprint.matches(preprocessing.backbone):
             raise InputError(
                 f"the backbone of client {self.party!r} is not the one that this run began with. "
                 "Set `pretrained` to the same weights, at the same precision and size."
+                + mismatch_hint(preprocessing.backbone)
             )
         matrix = self._values[rows] if self.tuned else self._output(rows)
         self.expect(rows[:0])
@@ -108,7 +110,7 @@ class SampleHolding(Holding):
         return self._pooled[np.searchsorted(self._expected, rows)]
 
     def _key(self) -> Iterator[str | bytes]:
-        yield from ("pooled", self.backbone.fingerprint)
+        yield from ("pooled", self.backbone.fingerprint.value)
         yield self._values[self._expected].tobytes()
 
     @torch.no_grad()

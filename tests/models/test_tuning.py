@@ -3,7 +3,8 @@ import tiny
 import torch
 
 from dpzv.errors import InputError
-from dpzv.models.prefix import Cut, fingerprint, remembered
+from dpzv.models.fingerprint import Fingerprint
+from dpzv.models.prefix import Cut, remembered
 from dpzv.models.pretrained import load_model, load_tokenizer
 from dpzv.models.tuning import find_blocks, merge_lora, tune
 from dpzv.zeroth.estimators import trainable
@@ -57,7 +58,7 @@ def test_a_remembered_output_is_computed_once_for_each_key(tmp_path):
         calls.append(1)
         return torch.full((2,), float(len(calls)))
 
-    keys = ["a", "b"], ["a", "b"], ["ab"], [fingerprint(tiny.model())]
+    keys = ["a", "b"], ["a", "b"], ["ab"], [Fingerprint.of(tiny.model()).value]
     assert [remembered(tmp_path, key, compute)[0] for key in keys] == [1, 1, 2, 3]
     for path in tmp_path.glob("*.safetensors"):
         path.write_bytes(b"torn")

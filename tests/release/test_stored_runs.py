@@ -2,10 +2,12 @@
 
 import json
 import tomllib
+import zlib
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 import transformers
 from release.baseline import RESUMED, SCORED, attempt, command, leaves, read_result, set_flags
 from release.figures import assert_same_result, assert_same_scores, contents
@@ -16,6 +18,8 @@ import dpzv
 pytestmark = pytest.mark.usefixtures("stored")
 
 WITH_TRANSFORMER = "backbone", "dpzero-unfinished", "dp-sgd-unfinished"
+WITH_RANDOM_START = "cnn", "dp-sgd-unfinished"
+DRAWS_WHEN_RECORDED = 0x1BF1C89  # a CRC-32
 FINISHED = {
     "finished": ("simulate",),
     "backbone": ("simulate",),
@@ -25,7 +29,11 @@ FINISHED = {
 
 @pytest.fixture
 def run(request, expected):
-    """The release hashed a model as its library prints it, and only that library can check it."""
+    """The release hashed a model as its library prints it, and every bit of its random start."""
+    if request.param in WITH_RANDOM_START:
+        draws = torch.empty(999).uniform_(-0.3, 0.3, generator=torch.Generator().manual_seed(0))
+        if zlib.crc32(draws.numpy().tobytes()) != DRAWS_WHEN_RECORDED:
+            pytest.skip("this processor rounds random draws in another way")
     if request.param in WITH_TRANSFORMER:
         printed = repr(transformers.AutoModelForMaskedLM.from_pretrained("tiny"))
         if printed != expected["printed"]:

@@ -1,6 +1,5 @@
 """What every backbone does: raw samples in, one pooled vector a row out."""
 
-import hashlib
 import logging
 import math
 import time
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dpzv.errors import InputError
-from dpzv.models.prefix import fingerprint
+from dpzv.models.fingerprint import Fingerprint
 from dpzv.models.pretrained import Precision, computing, set_precision
 from dpzv.models.tuning import Mode, tune
 
@@ -56,7 +55,7 @@ class Backbone(nn.Module, ABC):
         self.settings, self.shape, self.inputs = settings, shape, math.prod(shape)
         self.width = self.micro_batch = 0
         self.device = torch.device("cpu")
-        self.fingerprint = ""
+        self.fingerprint = Fingerprint("", "")
 
     @abstractmethod
     def whole(self, samples: Tensor) -> Tensor:
@@ -83,7 +82,7 @@ class Backbone(nn.Module, ABC):
         return None
 
     def describe(self) -> str:
-        """All but the weights that the output depends on."""
+        """All but the weights that the output depends on. Stored fingerprints hash this text."""
         return f"{self.shape} {self.settings.precision}"
 
     def train(self, mode: bool = True) -> Self:
@@ -118,8 +117,7 @@ class Backbone(nn.Module, ABC):
         if settings.blocks and (had := self.shorten(settings.blocks)) < settings.blocks:
             raise InputError(f"blocks is {settings.blocks}, but the model has only {had}")
         set_precision(self.network, settings.stored)
-        start = f"{fingerprint(self.network)} {self.describe()}"
-        self.fingerprint = hashlib.sha256(start.encode()).hexdigest()
+        self.fingerprint = Fingerprint.of(self.network).extended(self.describe()).hashed()
         tune(self.network, settings.tune, settings.top_k, settings.lora_rank, self.blocks())
         for weight in self.parameters():
             if weight.requires_grad and settings.backpropagated:

@@ -64,7 +64,7 @@ class Convolutional(Backbone):
         return self._blocks
 
     def describe(self) -> str:
-        return f"{super().describe()} {self._pixels}"
+        return f"{super().describe()} {self._pixels.describe()}"
 
     def _images(self, samples: Tensor) -> Tensor:
         return self._pixels(samples).contiguous(memory_format=torch.channels_last)

@@ -31,6 +31,11 @@ class Pixels:
     def usual_rows(self) -> int:
         return min(_PIXELS_A_PASS // (self.size[0] * self.size[1]), 256)
 
+    def describe(self) -> str:
+        """Stored fingerprints hash this text, so it stays whatever the class is called."""
+        scaling = f"mean={self.mean}, spread={self.spread}"
+        return f"Pixels(shape={self.shape}, size={self.size}, {scaling})"
+
     def examples(self) -> Tensor:
         noise = torch.randint(256, (3, *self.shape), dtype=torch.uint8).flatten(1)
         return noise // torch.tensor([[1], [2], [8]], dtype=torch.uint8)

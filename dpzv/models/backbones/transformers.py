@@ -129,7 +129,7 @@ class Vision(_Transformer):
         return self._pixels.examples()
 
     def describe(self) -> str:
-        return f"{super().describe()} {self._pixels}"
+        return f"{super().describe()} {self._pixels.describe()}"
 
 
 def _normalisation(name: str) -> dict[str, tuple[float, ...]]:
