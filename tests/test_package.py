@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 from federations import REPOSITORY
@@ -19,7 +20,7 @@ LAYERS = [
     {"transport"},
     {"parties", "config", "methods"},
     {"zeroth", "privacy", "models", "data"},
-    {"storage", "record", "text", "errors"},
+    {"storage", "memory", "record", "text", "errors"},
 ]
 DEPTH = {name: depth for depth, layer in enumerate(LAYERS) for name in layer}
 HEAVY = {"dp_accounting", "sklearn", "scipy", "pandas", "pyarrow", "matplotlib", "torchvision"}
@@ -74,6 +75,7 @@ def test_the_stubs_match_the_protocol(tmp_path):
         assert (tmp_path / name).read_text() == (REPOSITORY / name).read_text(), "run `make stubs`"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
     clone, site = tmp_path / "clone", tmp_path / "site"
@@ -101,3 +103,8 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
     )
     assert result > control
     python(site / "bin" / "dpzv", "report", "run", **outside)
+
+
+def test_version_is_that_of_the_project():
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    assert python("-m", "dpzv", "--version") == f"dpzv {project['version']}\n"

@@ -1,6 +1,7 @@
 """The `dpzv` command. Commands import what they need when they run, so that --help is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -20,7 +21,6 @@ from dpzv.runtime.process import Interrupted, interruptible
 from dpzv.text import printable
 
 app = typer.Typer(
-    help="Private vertical federated learning with forward passes only.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,  # its tracebacks would print local variables, labels too
@@ -42,6 +42,23 @@ for command in (
     sweeping.report,
 ):
     app.command()(command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"dpzv {version('dpzv')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Private vertical federated learning with forward passes only."""
 
 
 def main() -> None:
