@@ -32,14 +32,32 @@ class Corpus:
         return Labels(found.values, found.present, found.classes, stated is not None)
 
 
-def from_files(
-    party: str, root: Path, columns: Sequence[str], label: str, dialect: tables.Dialect
-) -> Corpus:
-    """`root` is one table, or a folder of them. Without `columns`, those with sentences count."""
+def table_files(root: Path) -> list[Path]:
+    """`root` if it is a file, or else its tables. One that lies unpacked too is listed once."""
     files = sorted(filter(_is_table, root.iterdir())) if root.is_dir() else [root]
     if not root.exists() or not files:
         what = "holds no CSV, TSV, Parquet or xlsx file" if root.exists() else "does not exist"
         raise InputError(f"data.root: {root} {what}. Set data.root, or DPZV_DATA.")
+    return [file for file in files if file.suffix != ".gz" or file.with_suffix("") not in files]
+
+
+def glue_files(root: Path) -> dict[str, Path]:
+    """The "train" and "test" tables. GLUE keeps its test labels secret, so `dev` stands in."""
+    files = sorted(table_files(root), key=lambda file: ".tsv" in file.suffixes)
+    by_stem = {file.name.partition(".")[0]: file for file in files}
+    found = {}
+    for part, stems in {"train": ["train"], "test": ["dev", "heldout"]}.items():
+        if not (named := [by_stem[stem] for stem in stems if stem in by_stem]):
+            raise InputError(f"data.root: {root} has no {stems[0]}.tsv, gzipped or plain")
+        found[part] = named[0]
+    return found
+
+
+def from_files(
+    party: str, root: Path, columns: Sequence[str], label: str, dialect: tables.Dialect
+) -> Corpus:
+    """`root` is one table, or a folder of them. Without `columns`, those with sentences count."""
+    files = table_files(root)
     held_out = parts.held_out([file.name for file in files])
     found: dict[str, list[list[str]]] = {}
     for file in sorted(files, key=lambda file: file.name in held_out):

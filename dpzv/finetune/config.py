@@ -1,6 +1,5 @@
 """Every key of a fine-tuning config. None means "derive it". See docs/finetuning.md."""
 
-import fnmatch
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from dpzv.config.loading import flatten, is_finetune, overridden, read_tree, validate
+from dpzv.config.loading import is_finetune, overridden, read_tree, validate
 from dpzv.config.schema import (
     Budget,
     Columns,
@@ -20,6 +19,7 @@ from dpzv.config.schema import (
     Section,
     Width,
 )
+from dpzv.config.settings import Settings, all_settings_but
 from dpzv.errors import InputError
 from dpzv.finetune.catalogue import KNOWN
 
@@ -177,13 +177,9 @@ class FinetuneConfig(Section):
         known = KNOWN[self.data.dataset].label_words if self.data.dataset else {}
         return self.prompt.label_words or known
 
-    def lasting_settings(self) -> dict[str, str]:
+    def lasting_settings(self) -> Settings:
         """What a run must keep when it resumes."""
-        return {
-            key: repr(value)
-            for key, value in flatten(self.model_dump(exclude_none=True)).items()
-            if not any(fnmatch.fnmatchcase(key, pattern) for pattern in _FREE)
-        }
+        return all_settings_but(self, _FREE)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,46 +1,49 @@
 """From a config to its corpus: a known data set, tables, JSON lines, or plain text."""
 
-import json
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
-import pandas
+import pyarrow.parquet
 
 from dpzv.config import SERVER
 from dpzv.data import hub, tables
 from dpzv.data.images import dataset_root
-from dpzv.data.tables.decoding import open_text
 from dpzv.data.tables.grid import Source
+from dpzv.data.tables.words import name_key
+from dpzv.data.texts import glue_files
 from dpzv.errors import InputError
 from dpzv.finetune.catalogue import KNOWN, layout
 from dpzv.finetune.config import Data, FinetuneConfig
 from dpzv.finetune.corpus import Corpus, Row, at_most, hold_out, shots
 from dpzv.finetune.prompts import template_columns
+from dpzv.finetune.records import nested_problem, read_json, read_lines
 from dpzv.text import quote
 
 log = logging.getLogger("dpzv.finetune")
 
 _VALIDATION_FRACTION = 0.1
+_SAMPLED_CELLS = 200
 _PARTS = ("train", "validation", "test")
-_REWORDINGS = {
-    r"party 'server', ": "",
-    r"`(encoding|delimiter)`( for this party)?": r"data.\1",
-    r"Set `label_range` = .* if the numbers": "Fine-tuning has no regression. If the numbers",
-    r"`classes`": "prompt.label_words or data.classes",
-    r"`label`": "data.label",
+_KEYS = {
+    "encoding": "data.encoding",
+    "delimiter": "data.delimiter",
+    "label": "data.label",
+    "classes": "prompt.label_words or data.classes",
 }
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".parquet", ".xlsx")
 
 
+class _File(NamedTuple):
+    table: tables.Table
+    nested: dict[str, bool]  # the columns of lists and objects, and whether each is a conversation
+
+
 def read_corpus(config: FinetuneConfig) -> Corpus:
-    try:
-        corpus = _read(config)
-    except InputError as error:
-        raise InputError(_reworded(str(error))) from error
+    corpus = _read(config)
     for label, name in enumerate(corpus.classes):
         if not any(row.label == label for row in corpus.train):
             log.warning("class %s has no training rows", quote(name))
@@ -50,14 +53,22 @@ def read_corpus(config: FinetuneConfig) -> Corpus:
         and config.data.validation_fraction != 0
     ):
         log.warning("no row fell to validation. Raise data.validation_fraction to get some.")
+    _warn_of_repeats(corpus)
     return corpus
 
 
-def _reworded(message: str) -> str:
-    """The table readers speak of parties, and of a vertical config's keys."""
-    for pattern, words in _REWORDINGS.items():
-        message = re.sub(pattern, words, message)
-    return message
+def _warn_of_repeats(corpus: Corpus) -> None:
+    def key(row: Row) -> tuple[str, ...]:
+        return tuple(" ".join(text.casefold().split()) for text in row.texts)
+
+    trained = {key(row) for row in corpus.train if any(row.texts)}
+    for part in "validation", "test":
+        rows = corpus.parts[part]
+        if repeats := sum(key(row) in trained for row in rows):
+            log.warning(
+                "%s of the %s %s rows are also training rows, so their score may be too high",
+                *(f"{repeats:,}", f"{len(rows):,}", part),
+            )
 
 
 def _read(config: FinetuneConfig) -> Corpus:
@@ -70,8 +81,7 @@ def _read(config: FinetuneConfig) -> Corpus:
             )
     unlabelled = config.chosen_task == "next-token" and not (data.dataset or data.text)
     if unlabelled and _suffix(paths["train"]) not in (*_JSON_LINES, *_TABLES):
-        lines = {part: _lines(path, data.encoding).values() for part, path in paths.items()}
-        whole = _corpus(["text"], [], {p: [Row((t,)) for t in texts] for p, texts in lines.items()})
+        whole = _corpus(["text"], [], {part: _lines(path, data) for part, path in paths.items()})
     elif data.dataset:
         whole = _from_tables(config, _open_known(data))
     else:
@@ -100,15 +110,21 @@ def _corpus(
     return Corpus(tuple(columns), tuple(classes), train, validation, test)
 
 
-def _from_tables(config: FinetuneConfig, opened: Mapping[str, tables.Table]) -> Corpus:
-    data, task, first = config.data, config.chosen_task, opened["train"]
+def _from_tables(config: FinetuneConfig, opened: Mapping[str, _File]) -> Corpus:
+    data, task, first = config.data, config.chosen_task, opened["train"].table
     known = layout(data.dataset) if data.dataset else None
     label = None if task == "next-token" else known.label if known else data.label
     if task == "prompt":
         columns, classes = template_columns(config.template), list(config.label_words)
     else:
-        columns = data.text or list(known.columns if known else _only_text(first, data.label))
+        columns = data.text or list(
+            known.columns if known else _only_text(opened["train"], data.label)
+        )
         classes = list(KNOWN[data.dataset].label_words) if data.dataset else data.classes or []
+    for table, nested in opened.values():
+        wanted = {name_key(name) for name in (*columns, label) if name}
+        if unread := {key: chat for key, chat in nested.items() if name_key(key) in wanted}:
+            raise table.source.error(nested_problem(unread))
     if len(columns) > 2 and task == "classifier":
         raise InputError("data.text: a classifier reads one text column, or a pair")
     if label is not None and first.require(label) in map(first.find, columns):
@@ -116,12 +132,11 @@ def _from_tables(config: FinetuneConfig, opened: Mapping[str, tables.Table]) -> 
     stated = label is None or bool(classes)
     if label is not None and not classes:
         classes = list(tables.read_labels(first, label, None, None).classes)
-    rows = {part: _rows(table, columns, label, classes) for part, table in opened.items()}
+    rows = {part: _rows(file.table, columns, label, classes) for part, file in opened.items()}
     return replace(_corpus(columns, classes if label else [], rows), classes_stated=stated)
 
 
-def _open_known(data: Data) -> dict[str, tables.Table]:
-    """GLUE keeps its test labels secret, so its `dev` rows are the test rows."""
+def _open_known(data: Data) -> dict[str, _File]:
     assert data.dataset is not None
     root, known = dataset_root(data.dataset, data.root), layout(data.dataset)
     if data.root is None and not root.is_dir():
@@ -130,78 +145,71 @@ def _open_known(data: Data) -> dict[str, tables.Table]:
         classes = dict(enumerate(KNOWN[data.dataset].label_words))
         for frame in frames.values():
             frame[known.label] = frame["label"].map(classes)
-        return {part: tables.read_table(SERVER, frame, None) for part, frame in frames.items()}
+        return {
+            part: _File(tables.read_table(SERVER, frame, None, keys=_KEYS), {})
+            for part, frame in frames.items()
+        }
     opened = {}
-    for part, stems in {"train": ["train"], "test": ["dev", "heldout"]}.items():
-        paths = [root / f"{stem}.tsv{end}" for stem in stems for end in ("", ".gz")]
-        path = next((path for path in paths if path.is_file()), None)
-        if path is None:
-            raise InputError(f"data.root: {root} has no {paths[0].name}, gzipped or plain")
-        opened[part] = tables.read_table(SERVER, path, None, tables.Dialect(delimiter="\t"))
-        opened[part].notices.clear()  # GLUE's lack of quoting is no news
+    for part, path in glue_files(root).items():
+        dialect = tables.Dialect(delimiter="\t" if _suffix(path) == ".tsv" else None)
+        table = tables.read_table(SERVER, path, None, dialect, keys=_KEYS)
+        table.notices.clear()  # GLUE's lack of quoting is no news
+        opened[part] = _File(table, {})
     return opened
 
 
-def _open(path: Path, data: Data) -> tables.Table:
-    if _suffix(path) not in _JSON_LINES:
-        dialect = tables.Dialect(encoding=data.encoding, delimiter=data.delimiter)
-        return tables.read_table(SERVER, path, None, dialect)
+def _open(path: Path, data: Data) -> _File:
+    if _suffix(path) in _JSON_LINES:
+        return _File(*read_json(Source(SERVER, str(path), keys=_KEYS), path, data.encoding))
+    dialect = tables.Dialect(encoding=data.encoding, delimiter=data.delimiter)
+    table = tables.read_table(SERVER, path, None, dialect, keys=_KEYS)
     try:
-        table = tables.read_table(SERVER, _json_lines(path, data.encoding), None)
-    except InputError as error:
-        raise InputError(str(error).replace("DataFrame", f"file {path}", 1)) from error
-    table.origin = table.source.path = str(path)
-    return table
+        fields = pyarrow.parquet.read_schema(path)
+    except pyarrow.ArrowInvalid:  # another format, which has no lists
+        return _File(table, {})
+    nested = {
+        field.name: pyarrow.types.is_struct(getattr(field.type, "value_type", pyarrow.null()))
+        for field in fields
+        if pyarrow.types.is_nested(field.type)
+    }
+    return _File(table, nested)
 
 
 def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _lines(path: Path, encoding: str | None) -> dict[int, str]:
-    """The lines that are not blank, by their numbers."""
-    source = Source(SERVER, str(path))
-    try:
-        with open_text(source, path, encoding) as file:
-            lines = {number: line.strip() for number, line in enumerate(file, 1) if line.strip()}
-    except OSError as error:
-        raise source.error(f"the file cannot be read ({error.strerror})") from error
+def _lines(path: Path, data: Data) -> list[Row]:
+    source = Source(SERVER, str(path), keys=_KEYS)
+    lines = read_lines(source, path, data.encoding)
     for notice in source.notices:
-        log.warning("%s", _reworded(notice))
-    if not lines:
-        raise source.error("the file has no text. Give one record a line.")
-    return lines
+        log.warning("%s", notice)
+    return [Row((text,)) for text in lines.values()]
 
 
-def _json_lines(path: Path, encoding: str | None) -> pandas.DataFrame:
-    source, records, nested = Source(SERVER, str(path)), [], set()
-    for number, line in _lines(path, encoding).items():
-        try:
-            record = json.loads(line)
-            cells = {key: None if cell is None else str(cell) for key, cell in record.items()}
-            "".join(filter(None, cells.values())).encode()  # JSON can spell half a character
-        except (ValueError, AttributeError, RecursionError) as error:
-            raise source.error("this is not a JSON object. Give one a line.", number) from error
-        nested |= {key for key, cell in record.items() if isinstance(cell, list | dict)}
-        records.append(cells)
-    frame = pandas.DataFrame(records, dtype=object).drop(columns=list(nested))
-    if nested:
-        keys = ", ".join(map(quote, sorted(nested)))
-        problem = f"lists and objects cannot be read as text, and stand under {keys}"
-        if frame.empty:
-            raise source.error(f"{problem}. Join each record into one string.")
-        log.warning("%s: %s", path, problem)
-    return frame
-
-
-def _only_text(table: tables.Table, label: str | None) -> list[str]:
+def _only_text(file: _File, label: str | None) -> list[str]:
+    """Beside lists or objects, the one plain column may be an ID, and the text inside those."""
+    table, nested = file
     others = [name for name in table.names if label is None or name != table.require(label)]
-    if len(others) == 1:
-        return others
     if found := table.find("text"):
         return [found]
+    sentences = len(others) == 1 and _has_sentences(table.texts(others[0], _SAMPLED_CELLS))
     shown = ", ".join(map(quote, others[:8]))
-    raise InputError(f"data.text is not set. Name the text column of {table.origin}: {shown}")
+    if nested and (any(nested.values()) or not sentences):
+        instead = f" To train on another column ({shown}), name it in data.text." * bool(others)
+        raise table.source.error(nested_problem(nested) + instead)
+    if len(others) != 1:
+        raise InputError(f"data.text is not set. Name the text column of {table.origin}: {shown}")
+    if nested:
+        table.notify(others[0], "is read as the text, and the lists and objects are left out.")
+    elif not sentences:
+        table.notify(others[0], "is read as the text, though most of its cells are single words.")
+    return others
+
+
+def _has_sentences(cells: Sequence[str]) -> bool:
+    """Chinese, Japanese and Thai have no spaces."""
+    return sum(1 if " " in cell or not cell.isascii() else -1 for cell in cells if cell) > 0
 
 
 def _rows(
@@ -217,6 +225,9 @@ def _rows(
     if left_out := len(table.ids) - len(rows):
         lack = "text" if label is None else "label"
         log.warning("%s: rows with no %s are left out (%s)", table.origin, lack, left_out)
+    for at, column in enumerate(columns):
+        if blank := sum(not row.texts[at] for row in rows):
+            table.notify(column, f"has no text in {blank:,} of {len(rows):,} rows, which are kept.")
     for notice in table.notices:
-        log.warning("%s", _reworded(notice))
+        log.warning("%s", notice)
     return rows
