@@ -22,7 +22,7 @@ from dpzv.finetune.network import Network
 FILLER = -1
 # The rows × tokens × width of a pass. A larger one holds more filler, and smaller ones repeat
 # what every pass costs: reading, perturbing or summing the weights.
-_CPU_ENTRIES, _GPU_ENTRIES = 2**17, 2**21
+_CPU_ENTRIES, _GPU_ENTRIES = 2**16, 2**21
 
 
 class Shape(NamedTuple):
