@@ -56,7 +56,7 @@ def train(
     from dpzv.runtime.simulation import admit
 
     config, supplied = _describe(server, clients, label, id, epsilon, settings, modules)
-    return admit(config, Path(out), resume) or run_locally(
+    return admit(config, Path(out), resume, supplied) or run_locally(
         config, Path(out), resume, ignore, supplied
     )
 

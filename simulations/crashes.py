@@ -64,9 +64,11 @@ def read_releases(folder, streams):
 
 def rebuild_encoder(config, folder, replies):
     """The weights that the start, the secret seed and each logged reply, applied once, give."""
-    enrolment = Enrolment.model_validate(storage.read_json(folder / "run.json")["enrolment"])
+    enrolment = Enrolment.model_validate(
+        storage.read_checked_json(folder / "run.json")["enrolment"]
+    )
     client = make_client(load_config(config), folder.name, Supplied(), False, None)
-    training = client.resume(enrolment, storage.read_json(folder / "rows.json")["keys"])
+    training = client.resume(enrolment, storage.read_checked_json(folder / "rows.json")["keys"])
     rows = training.features[: enrolment.terms.counts.train].cpu().numpy()
     initialise(training.encoder, rows, False, enrolment.terms.start_gain)
     for step in range(enrolment.terms.plan.schedule.steps):

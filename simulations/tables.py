@@ -19,7 +19,7 @@ import dpzv
 from dpzv.cli.terminal import say_table
 from dpzv.config import parse_settings
 from dpzv.data.holding import key_id
-from dpzv.storage import read_json
+from dpzv.storage import read_checked_json
 
 ADULT = ["age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"]
 ADULT += ["relationship", "race", "sex", "capital-gain", "capital-loss", "hours", "country", "y"]
@@ -79,7 +79,7 @@ def one_split(server, clients, settings, part, controls):
             if result["method"] != "frozen":
                 frozen = settings | {"method": "frozen"}
                 control = dpzv.train(server, clients, label="y", out=f"{folder}/f", settings=frozen)
-            keys = read_json(Path(folder, "run", "server", "rows.json"))["keys"]
+            keys = read_checked_json(Path(folder, "run", "server", "rows.json"))["keys"]
             figures |= {
                 "frozen, refit": control["test_refit"]["auc"],
                 "frozen, private": control["test"]["auc"],

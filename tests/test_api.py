@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import dpzv
-from dpzv.storage import read_json
+from dpzv.storage import read_checked_json
 
 QUICK = {"head.steps": 60}
 
@@ -19,7 +19,7 @@ def train(out, server, clients, settings=None, **options):
 
 
 def held_out_ids(run, result):
-    keys = read_json(run / "server" / "rows.json")["keys"]
+    keys = read_checked_json(run / "server" / "rows.json")["keys"]
     return [key[1:] for key in keys[-result["rows"]["test"] :]]
 
 

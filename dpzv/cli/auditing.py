@@ -1,16 +1,14 @@
 """`dpzv audit`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from dpzv.cli.options import ConfigPath, Settings
-from dpzv.cli.terminal import live_progress, say, show_logs
+from dpzv.cli.terminal import announce, live_progress, say, show_logs
 from dpzv.errors import RunError
 from dpzv.runtime.process import Interrupted
-from dpzv.text import printable
 
 
 def audit(
@@ -34,7 +32,7 @@ def audit(
         from dpzv.experiments.audit.vertical import audit_vertical as run_audit
     try:
         with live_progress() as progress:
-            document = run_audit(config, overrides, out, _announce, progress)
+            document = run_audit(config, overrides, out, announce, progress)
     except Interrupted as signal_name:
         raise RunError(
             f"interrupted by {signal_name}. An audit cannot resume. What it had finished, if "
@@ -43,7 +41,3 @@ def audit(
     say("", *document["summary"], f"The audit is in {out}, with report.html")
     if document["verdict"] == EXCEEDED:
         raise RunError(document["statement"][0])
-
-
-def _announce(line: str) -> None:
-    print(printable(line), file=sys.stderr, flush=True)

@@ -1,7 +1,6 @@
 """`dpzv bench`."""
 
 import math
-import sys
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from dpzv.cli.options import Settings, read_config
-from dpzv.cli.terminal import say, say_table, show_logs
+from dpzv.cli.terminal import announce, say, say_table, show_logs
 from dpzv.errors import InputError
 from dpzv.methods import METHODS
 
@@ -57,10 +56,10 @@ def bench(
             raise InputError("bench clipping needs --config, with a config for `dpzv finetune`")
         from dpzv.experiments.bench.clipping import measure_clipping
 
-        _show(measure_clipping(config, overrides, out, _announce, repeats), out)
+        _show(measure_clipping(config, overrides, out, announce, repeats), out)
         return
     loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
-    runs = Bench(loaded, out, _announce)
+    runs = Bench(loaded, out, announce)
     if what == What.MEMORY and loaded.has_backbone:
         from dpzv.experiments.bench.backbones import measure_backbone
 
@@ -82,10 +81,6 @@ def bench(
 
         document = measure_speed(runs, repeats)
     _show(document, out)
-
-
-def _announce(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def _show(document: dict[str, Any], out: Path) -> None:

@@ -63,12 +63,12 @@ def server(
 
         show_findings(check_as_server(loaded, endpoint))
     elif predict:
+        from dpzv.runtime.outputs import ScoreFiles
         from dpzv.runtime.prediction import predict_as_server
 
         scores = scores or out / "server" / "scores.csv"
-        if scores.resolve() == predict.resolve():
-            raise InputError(f"--scores {scores} is the --predict file, and would overwrite it")
-        predict_as_server(loaded, out, predict, head.value, endpoint).write(scores)
+        targets = ScoreFiles("--scores", scores, loaded, [predict, config])
+        predict_as_server(loaded, out, predict, head.value, endpoint).write(targets)
         say(f"The scores are in {scores}")
     else:
         from dpzv.runtime.deployment import serve

@@ -1,6 +1,5 @@
 """`dpzv sweep` and `dpzv report`."""
 
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from dpzv.cli.options import Settings
-from dpzv.cli.terminal import live_progress, say, say_table, show_logs
+from dpzv.cli.terminal import announce, live_progress, say, say_table, show_logs
 from dpzv.errors import InputError, RunError
 
 
@@ -34,7 +33,7 @@ def sweep(
             spec,
             out,
             parse_settings(settings or ()),
-            announce=lambda line: print(line, file=sys.stderr, flush=True),
+            announce=announce,
             report=progress,
         )
     say("")

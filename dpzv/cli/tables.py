@@ -54,16 +54,16 @@ def predict(
     """Score new rows with a finished run."""
     from dpzv.config import parse_settings
     from dpzv.runtime.folder import stored_config
+    from dpzv.runtime.outputs import ScoreFiles
 
     files = named_files("--data", [*data, *(more_data or ())])
     loaded = stored_config(run, parse_settings(settings or ()))
-    if any(out.resolve() == file.resolve() for file in files.values()):
-        raise InputError(f"--out {out} is one of the --data files, and would overwrite it")
+    targets = ScoreFiles("--out", out, loaded, files.values())
 
     from dpzv.runtime.prediction import predict_locally
     from dpzv.runtime.sources import Supplied
 
     show_logs()
     scored = predict_locally(loaded, run, head.value, Supplied(tables=files))
-    scored.write(out)
+    scored.write(targets)
     say(f"Scored {len(scored.columns['prediction']):,} rows into {out}")

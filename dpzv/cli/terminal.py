@@ -1,11 +1,14 @@
 """Logs, tables and progress. Everything passes through `printable`, and nothing is markup."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TextIO
 
+from dpzv.errors import RunError
 from dpzv.runtime.progress import Progress
 from dpzv.text import printable
 
@@ -25,7 +28,7 @@ class _Lines(logging.Handler):
             text = f"{moment} {record.name.removeprefix('dpzv.')} {level}" + text.replace("\n", " ")
         else:
             text = level + text
-        print(printable(text), file=sys.stderr, flush=True)  # looked up late: a live bar wraps it
+        announce(text)
 
 
 def show_logs(stamped: bool = False) -> None:
@@ -37,7 +40,27 @@ def show_logs(stamped: bool = False) -> None:
 
 
 def say(*lines: str) -> None:
-    print("\n".join(map(printable, lines)), flush=True)
+    try:
+        print("\n".join(map(printable, lines)), flush=True)
+    except BrokenPipeError:
+        raise  # typer ends quietly, as a command before `head` should
+    except OSError as error:
+        _discard(sys.stdout)
+        raise RunError(f"cannot write to standard output: {error.strerror}") from error
+
+
+def announce(line: str) -> None:
+    """To standard error. A run does not end because its progress cannot be shown."""
+    try:
+        print(printable(line), file=sys.stderr, flush=True)  # looked up late: a live bar wraps it
+    except OSError:
+        _discard(sys.stderr)
+
+
+def _discard(stream: TextIO) -> None:
+    """What is left in the stream's buffer would fail again when Python exits."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
@@ -50,8 +73,8 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int
             cell.ljust(width) if index < left else cell.rjust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         )
-        print("  ".join(padded).rstrip())
-    print(flush=True)
+        say("  ".join(padded).rstrip())
+    say("")
 
 
 def describe_progress(progress: Progress) -> str:
@@ -79,7 +102,7 @@ def logged_progress() -> Callable[[Progress], None]:
 def live_progress() -> Iterator[Callable[[Progress], None]]:
     """A bar on a terminal, and plain lines anywhere else."""
     if not sys.stderr.isatty():
-        yield progress_lines(lambda line: print(line, file=sys.stderr, flush=True), _PLAIN_SECONDS)
+        yield progress_lines(announce, _PLAIN_SECONDS)
         return
     from rich import progress as bars
     from rich.console import Console

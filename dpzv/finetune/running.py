@@ -21,11 +21,10 @@ from dpzv.finetune.reading import read_corpus
 from dpzv.finetune.recipe import Recipe, draw_up
 from dpzv.finetune.saving import MODEL_FOLDER, save_model
 from dpzv.finetune.training import Learner, Training
-from dpzv.privacy.lifetime import LifetimeBudget
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.privacy.single import STEPS, SinglePlan
-from dpzv.runtime.budget import lifetime_budget
+from dpzv.runtime.budget import lifetime_account, lifetime_budget
 from dpzv.runtime.folder import (
     CHECKPOINT_FILE,
     CONFIG_FILE,
@@ -78,16 +77,18 @@ def finetune(
 
         job = Job(config, corpus, reading)
         if record:
-            _require_same(job, record, budget)
+            _require_same(job, record)
         random = SecretRandom(config.privacy.insecure_noise_seed)
         learner = job.learner(recipe, random)
         if intercept:
             learner = intercept(job, recipe, learner)
         if not record:
             report(Progress("scoring the untrained model", 0, plan.steps, unspent))
-            record = _begin(job, recipe, folder, budget)
+            record = _begin(job, recipe, folder)
         storage.write_bytes(out / CONFIG_FILE, to_toml(config).encode(), 0o644)
-        with closing(Releases(folder.path, record["run"], {STEPS: plan.steps}, False)) as releases:
+        account = lifetime_account(config, record["run"], plan.epsilon, plan.delta, plan.neighbours)
+        releases = Releases(folder.path, record["run"], {STEPS: plan.steps}, False, account)
+        with closing(releases):
             training = Training(learner, plan, releases, random, folder.path / CHECKPOINT_FILE)
             training.run(_Observer(job, training, plan, releases, folder.path, report))
         report(Progress("scoring", plan.steps, plan.steps, plan.epsilon))
@@ -96,9 +97,7 @@ def finetune(
         return _conclude(job, plan, training, folder, described | record["untrained"])
 
 
-def _begin(
-    job: Job, recipe: Recipe, folder: Folder, budget: LifetimeBudget | None
-) -> dict[str, Any]:
+def _begin(job: Job, recipe: Recipe, folder: Folder) -> dict[str, Any]:
     record = {
         "run": secrets.token_hex(8),
         "recipe": recipe.model_dump(),
@@ -108,15 +107,13 @@ def _begin(
     }
     with folder.starting(job.config.lasting_settings(), record):
         run = str(record["run"])
-        if budget:
-            budget.reserve(run, recipe.plan.epsilon, recipe.plan.delta)
         Releases(folder.path, run, {STEPS: recipe.plan.steps}, create=True).close()
         start = {"kind": "start", "format_version": storage.FORMAT_VERSION}
         storage.write_bytes(folder.path / METRICS_FILE, json.dumps(start).encode() + b"\n")
     return record
 
 
-def _require_same(job: Job, record: dict[str, Any], budget: LifetimeBudget | None) -> None:
+def _require_same(job: Job, record: dict[str, Any]) -> None:
     if record["model"] != job.identity:
         raise InputError("model.name is not the model that this run began with. Restore it.")
     if record["data"] != digest(job.parts["train"]):
@@ -124,8 +121,6 @@ def _require_same(job: Job, record: dict[str, Any], budget: LifetimeBudget | Non
             "the training rows are not those that this run began with. Restore the file, or start "
             "a new run."
         )
-    if budget:
-        budget.require_reserved(record["run"])
 
 
 def _conclude(

@@ -87,14 +87,18 @@ class UploadNoise:
 
     def rows(self, kind: str, step: int, embeddings: Tensor) -> Tensor:
         if kind == PREDICT:
-            index = self.releases.next_index(PREDICT)
-            if index >= self.plan.limits[PREDICT]:
-                raise InputError(
-                    f"upload.predictions allowed {index} rounds of prediction, and they are spent"
-                )
+            index = self.next_prediction()
         else:
             index = self._evaluations.index(step) if kind == EVALUATE else 0
         return self._release(kind, index, embeddings)
+
+    def next_prediction(self) -> int:
+        index = self.releases.next_index(PREDICT)
+        if index >= self.plan.limits[PREDICT]:
+            raise InputError(
+                f"upload.predictions allowed {index} rounds of prediction, and they are spent"
+            )
+        return index
 
     def _release(self, kind: str, index: int, rows: Tensor) -> Tensor:
         self.releases.skip_to(kind, index)

@@ -9,7 +9,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 
 from dpzv import storage
 from dpzv.errors import InputError, RunError
@@ -25,10 +25,28 @@ def block_size(limit: int) -> int:
     return min(max(limit // 200, 1), 256)
 
 
+class Account(Protocol):
+    """A budget outside the run's folder, which must agree to each charge."""
+
+    def open(self, charged: Mapping[str, int]) -> None:
+        """Refuse a ledger that may not go on from these counts."""
+
+    def reserve(self) -> None:
+        """Called before each charge is written."""
+
+    def record(self, stream: str, charged: int) -> None:
+        """Called once it is on disk, and before anything is released under it."""
+
+    def close(self) -> None: ...
+
+
 class Ledger:
-    def __init__(self, path: Path, run: str, limits: Mapping[str, int]) -> None:
+    def __init__(
+        self, path: Path, run: str, limits: Mapping[str, int], account: Account | None = None
+    ) -> None:
         """Open the ledger that `create` made for the same `run` and `limits`."""
         self._path = path
+        self._account = account
         self._limits = dict(limits)
         records, torn = read_chain(path)
         if storage.check_version(path, records[0]) != _header(run, limits):
@@ -36,6 +54,8 @@ class Ledger:
         self.charged = dict.fromkeys(limits, 0)
         for record in records[1:]:
             self.charged[record["stream"]] = record["charged"]
+        if account is not None:
+            account.open(self.charged)
         if torn:
             # The lost line may have reserved a block on any stream, so charge one on each.
             self.charged = {stream: self._next_block(stream) for stream in limits}
@@ -46,16 +66,17 @@ class Ledger:
         with storage.writing(path):
             self._file = path.open("ab", buffering=0)
 
-    @classmethod
-    def create(cls, path: Path, run: str, limits: Mapping[str, int]) -> "Ledger":
+    @staticmethod
+    def create(path: Path, run: str, limits: Mapping[str, int]) -> None:
         storage.write_bytes(path, chain([_header(run, limits)])[0])
-        return cls(path, run, limits)
 
     def reserve(self, stream: str, index: int) -> None:
         """Return only once release `index` of `stream` is charged on disk."""
         if not 0 <= index < self._limits[stream]:
             raise RunError(f"release {index} of {stream!r} is outside the privacy plan")
         while index >= self.charged[stream]:
+            if self._account is not None:
+                self._account.reserve()
             count = self._next_block(stream)
             line, digest = chain([{"stream": stream, "charged": count}], self._hash)
             with storage.writing(self._path):
@@ -65,10 +86,15 @@ class Ledger:
                 except OSError:
                     self._file.close()  # no line may follow a torn one
                     raise
-            self._hash, self.charged[stream] = digest, count
+            self._hash = digest
+            if self._account is not None:
+                self._account.record(stream, count)
+            self.charged[stream] = count
 
     def close(self) -> None:
         self._file.close()
+        if self._account is not None:
+            self._account.close()
 
     def _next_block(self, stream: str) -> int:
         limit = self._limits[stream]
@@ -85,6 +111,17 @@ def chain(records: list[dict[str, Any]], digest: str = "") -> tuple[bytes, str]:
     return "".join(lines).encode(), digest
 
 
+def extend_chain(file: BinaryIO, lines: bytes) -> None:
+    """Append durably. A failure leaves the file as it was."""
+    size = file.seek(0, os.SEEK_END)
+    try:
+        storage.append(file, lines)
+        os.fsync(file.fileno())
+    except OSError:
+        file.truncate(size)
+        raise
+
+
 def read_chain(path: Path) -> tuple[list[dict[str, Any]], bool]:
     """The whole records of a file, and whether a torn one follows them."""
     try:
@@ -97,7 +134,7 @@ def read_chain(path: Path) -> tuple[list[dict[str, Any]], bool]:
     for number, line in enumerate(lines or [b""], 1):
         try:
             record = json.loads(line.rpartition(b" ")[0])
-        except ValueError:
+        except (ValueError, RecursionError):
             record = None
         expected, digest = chain([record], digest)
         if expected != line + b"\n":

@@ -16,7 +16,6 @@ from dpzv.report.sweep_lines import Problem, lines, problems, unsaid
 from dpzv.report.sweep_tables import label
 from dpzv.report.wording import HEAD_TITLES, METRICS, Tree
 
-FILES = ("epsilon.png", "cells.png")
 _MOST_DOTS = 40
 _MOST_TICKS = 8
 _DASHES = (0, (4, 2))

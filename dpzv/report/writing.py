@@ -11,9 +11,14 @@ from dpzv.report.markup import Html
 from dpzv.report.run_page import run_page
 from dpzv.report.sweep_page import sweep_page
 from dpzv.report.wording import Tree
-from dpzv.runtime.folder import AUDIT_FILE, BENCH_FILE, RESULT_FILE, SWEEP_FILE, holds_run
-
-REPORT_FILE = "report.html"
+from dpzv.runtime.folder import (
+    AUDIT_FILE,
+    BENCH_FILE,
+    REPORT_FILE,
+    RESULT_FILE,
+    SWEEP_FILE,
+    holds_run,
+)
 
 
 def _audit_page(audit: Tree, folder: Path) -> Html:
@@ -59,7 +64,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot create {out.parent}: {error.strerror}") from error
-    storage.write_bytes(out, page.encode(), 0o644)
+    storage.write_bytes(out, page.encode())
     return out
 
 

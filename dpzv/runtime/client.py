@@ -3,9 +3,8 @@
 import logging
 import math
 import zlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import BinaryIO
 
 from torch import Tensor
 
@@ -23,13 +22,12 @@ from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.runtime.backbones import effort
 from dpzv.runtime.cadence import Cadence
-from dpzv.runtime.folder import CHECKPOINT_FILE, Folder
+from dpzv.runtime.folder import CHECKPOINT_FILE, DONE_FILE, Folder, PartyFiles
 from dpzv.runtime.sources import Supplied, open_client
 from dpzv.runtime.usage import measure_usage, party_device
 
 ENCODER_FILE = "encoder.safetensors"
 APPLIED_FILE = "applied.log"
-DONE_FILE = "done.json"
 
 
 def make_client(
@@ -65,6 +63,23 @@ def open_upload_noise(
     return UploadNoise(plan, enrolment.terms, enrolment.offer.features, releases, random)
 
 
+def require_same_run(folder: PartyFiles, enrolment: Enrolment, run: str) -> None:
+    if enrolment.terms.run != run:
+        raise InputError(
+            f"{folder.path} belongs to another run than the server's folder beside it. Restore "
+            "this run's own folder."
+        )
+
+
+def require_encoder(folder: PartyFiles) -> None:
+    if not (folder.path / ENCODER_FILE).exists():
+        raise InputError(
+            f"client {folder.party!r} has finished, but {folder.path / ENCODER_FILE} is missing. "
+            "Restore it."
+        )
+    folder.tensor_fields(ENCODER_FILE)
+
+
 class ClientRun:
     """Leaving its `with` block, for whatever reason, writes a last checkpoint."""
 
@@ -74,7 +89,7 @@ class ClientRun:
         self._folder = folder
         self._own_module = folder.party in supplied.modules
         self._files = ExitStack()
-        self._applied: BinaryIO | None = None
+        self._applied: storage.Lines | None = None
         self._cadence = Cadence()
         self._log = logging.getLogger(f"dpzv.{folder.party}")
         stored = folder.stored(config)
@@ -85,6 +100,8 @@ class ClientRun:
             plan = UploadPlan.model_validate(record["upload"]) if record["upload"] else None
             self._open(training, plan, create=False)
             self._restore(training)
+            if self.done:
+                require_encoder(folder)
 
     def __enter__(self) -> "ClientRun":
         return self
@@ -111,23 +128,26 @@ class ClientRun:
     def stepped(self, training: Training, reply: Tensor | None) -> None:
         assert self._applied is not None
         seen = "skipped" if reply is None else f"{zlib.crc32(reply.numpy().tobytes()):08x}"
-        with storage.writing(self._folder.path / APPLIED_FILE):
-            storage.append(self._applied, f"{training.step - 1} {seen}\n".encode())
+        self._applied.write(f"{training.step - 1} {seen}")
         if self._cadence.due:
             self._checkpoint(training)
             self._log.info("step %s of %s", training.step, training.terms.plan.schedule.steps)
 
     def trained(self, training: Training) -> Usage:
         self._checkpoint(training)
-        storage.write_tensors(self._folder.path / ENCODER_FILE, tuned_state(training.encoder), {})
+        self._folder.write_tensors(ENCODER_FILE, tuned_state(training.encoder))
         usage = measure_usage(training.features.device)
-        if training.noise is None or self._config.privacy.insecure_noise_seed is not None:
+        if training.noise is None:
+            return usage
+        # Memory depends on the rows, and no noise covers it. The protocol needs a number.
+        usage = usage.model_copy(update={"peak_memory_bytes": 0, "peak_cuda_bytes": None})
+        if self._config.privacy.insecure_noise_seed is not None:
             return usage
         plan = training.noise.plan
         return usage.model_copy(update={"upload_epsilon": plan.epsilon, "upload_delta": plan.delta})
 
     def finished(self) -> None:
-        storage.write_json(self._folder.path / DONE_FILE, {})
+        self._folder.write_json(DONE_FILE, {})
         self.done = True
 
     def _open(self, training: Training, plan: UploadPlan | None, create: bool) -> None:
@@ -135,21 +155,20 @@ class ClientRun:
         if plan is not None:
             training.noise = open_upload_noise(folder, plan, training.enrolment, seed, create)
             self._files.callback(training.noise.releases.close)
-        with storage.writing(folder / APPLIED_FILE):
-            file = (folder / APPLIED_FILE).open("wb" if create else "ab", buffering=0)
-            self._applied = self._files.enter_context(file)
-            if create:
-                storage.append(file, b"dpzv applied %d\n" % storage.FORMAT_VERSION)
+        if create:
+            header = b"dpzv applied %d\n" % storage.FORMAT_VERSION
+            storage.write_bytes(folder / APPLIED_FILE, header)
+        self._applied = self._files.enter_context(closing(storage.Lines(folder / APPLIED_FILE)))
 
     def _checkpoint(self, training: Training) -> None:
         fields = {"step": training.step}
         if training.descent is not None:
             fields["updates"] = training.descent.count
         with self._cadence.saving():
-            storage.write_tensors(self._folder.path / CHECKPOINT_FILE, _state(training), fields)
+            self._folder.write_tensors(CHECKPOINT_FILE, _state(training), fields)
 
     def _restore(self, training: Training) -> None:
-        fields = storage.load_tensors_into(self._folder.path / CHECKPOINT_FILE, _state(training))
+        fields = self._folder.load_tensors_into(CHECKPOINT_FILE, _state(training))
         if training.descent is not None:
             training.descent.count = fields["updates"]
         training.step = fields["step"]

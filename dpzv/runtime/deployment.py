@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dpzv import storage
 from dpzv.config import SERVER, Config
 from dpzv.errors import InputError
-from dpzv.runtime.folder import RESULT_FILE, Folder
+from dpzv.runtime.folder import Folder
 from dpzv.runtime.process import thread_share
 from dpzv.runtime.progress import Progress, ignore
 from dpzv.transport.channel import Address
@@ -40,12 +39,13 @@ def serve(
     """
     require_clients(config)
     with Folder(out, SERVER, resume) as folder:  # first, so that an early crash can be resumed
-        if (out / RESULT_FILE).exists() and folder.stored(config):
-            return storage.read_json(out / RESULT_FILE)
         from dpzv.runtime import hosting
+        from dpzv.runtime.finished import finished_result
         from dpzv.runtime.server import ServerRun
         from dpzv.runtime.sources import Supplied
 
+        if (result := finished_result(config, folder, Supplied())) is not None:
+            return result
         set_threads(config, SERVER, endpoint.address.is_loopback)
         names, timeout = config.client_names, config.network.timeout
         with (

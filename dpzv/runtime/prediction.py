@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from dpzv.config import SERVER, Config, Party
 from dpzv.config.settings import matching_setting
 from dpzv.data.holding import Holding, Preprocessing, key_id
 from dpzv.data.tables import id_mismatch_hint, write_csv
-from dpzv.data.tabular import TableHolding, read_party_table
+from dpzv.data.tabular import TableHolding, id_columns, read_party_table
 from dpzv.errors import InputError
 from dpzv.models.deep import tuned_state
 from dpzv.models.refit import Refit, apply_in_chunks
@@ -28,11 +29,12 @@ from dpzv.parties.overlap import examples
 from dpzv.parties.prediction import PredictionClient, PredictionServer
 from dpzv.parties.server import Alignment
 from dpzv.parties.terms import Setup
-from dpzv.parties.upload import UploadPlan
+from dpzv.parties.upload import UploadNoise, UploadPlan
 from dpzv.runtime import hosting
-from dpzv.runtime.client import ENCODER_FILE, encoder_spec, open_upload_noise
+from dpzv.runtime.client import ENCODER_FILE, encoder_spec, open_upload_noise, require_same_run
 from dpzv.runtime.deployment import Endpoint, require_client
-from dpzv.runtime.folder import RUN_FILE, Folder
+from dpzv.runtime.folder import Folder, PartyFiles
+from dpzv.runtime.outputs import ScoreFiles
 from dpzv.runtime.result import HEAD_FILE, REFIT_FILE
 from dpzv.runtime.sources import Supplied, with_text
 from dpzv.runtime.usage import party_device
@@ -48,17 +50,17 @@ class Scored:
 
     columns: dict[str, Sequence[Any]]
     missing: dict[str, list[str]]
+    missing_ids: dict[str, list[str]]  # the same IDs, by column
 
-    def write(self, path: Path) -> None:
-        missing = path.with_suffix(".missing.csv")
-        with storage.writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_csv(path, list(self.columns), zip(*self.columns.values(), strict=True))
-            missing.unlink(missing_ok=True)  # it would describe the scores just replaced
-            if self.missing:
-                rows = ((id_, " ".join(parties)) for id_, parties in self.missing.items())
-                write_csv(missing, [next(iter(self.columns)), "missing_at"], rows)
-                logging.getLogger("dpzv.server").warning("all unscored IDs are in %s", missing)
+    def write(self, files: ScoreFiles) -> None:
+        write_csv(files.scores, list(self.columns), zip(*self.columns.values(), strict=True))
+        with storage.writing(files.missing):
+            files.missing.unlink(missing_ok=True)  # it describes the scores just replaced
+        if self.missing:
+            lacking = map(" ".join, self.missing.values())
+            rows = zip(*self.missing_ids.values(), lacking, strict=True)
+            write_csv(files.missing, [*self.missing_ids, "missing_at"], rows)
+            logging.getLogger("dpzv.server").warning("all unscored IDs are in %s", files.missing)
 
 
 class _Part:
@@ -69,21 +71,24 @@ class _Part:
             raise InputError(
                 f"only runs on tables can predict, and this is on {config.data.dataset}"
             )
-        self.folder, self.party = out / party, party
-        if not (self.folder / weights).exists():
-            raise InputError(f"{self.folder} holds no finished run: {weights} is missing")
-        self.record = storage.read_json(self.folder / RUN_FILE)
-        self.weights = self.folder / weights
+        self.files, self.party = PartyFiles(out, party), party
+        if not (self.files.path / weights).exists():
+            raise InputError(f"{self.files.path} holds no finished run: {weights} is missing")
+        self.record = self.files.read_record()
+        if f"{config.section_name(party)}.id" not in self.record["settings"]:
+            raise InputError(f"{self.files.path} holds the files of another party than {party!r}")
+        self.weights = weights
+        self.fields = self.files.tensor_fields(weights)
         self.device = party_device(config, party)
         self.log = logging.getLogger(f"dpzv.{party}")
 
     def load(self, module: nn.Module) -> nn.Module:
         try:
-            storage.load_tensors_into(self.weights, tuned_state(module))
+            self.files.load_tensors_into(self.weights, tuned_state(module))
         except InputError as error:
             raise InputError(
-                f"the weights in {self.folder} do not fit the module given for {self.party!r}. "
-                f"Give the same module or factory as in training. ({error})"
+                f"the weights in {self.files.path} do not fit the module given for "
+                f"{self.party!r}. Give the same module or factory as in training. ({error})"
             ) from error
         return module.to(self.device)
 
@@ -95,7 +100,11 @@ class _Part:
 
 
 class _ClientPart(_Part):
-    def __init__(self, config: Config, out: Path, table: TableHolding, supplied: Supplied) -> None:
+    """Under upload noise it holds its folder's lock until `stack` closes."""
+
+    def __init__(
+        self, config: Config, out: Path, table: TableHolding, supplied: Supplied, stack: ExitStack
+    ) -> None:
         name = table.party
         super().__init__(config, out, name, ENCODER_FILE)
         self.enrolment = Enrolment.model_validate(self.record["enrolment"])
@@ -103,20 +112,24 @@ class _ClientPart(_Part):
         self._rows = with_text(config, table)
         spec = encoder_spec(config, name, supplied, self._rows)
         self._encoder = self.load(spec.build(self.enrolment.offer.features)[0])
-        self._insecure_seed = config.privacy.insecure_noise_seed
+        self._noise: UploadNoise | None = None
+        if self.record["upload"]:
+            plan = UploadPlan.model_validate(self.record["upload"])
+            folder = stack.enter_context(Folder(out, name, resume=True))
+            seed = config.privacy.insecure_noise_seed
+            self._noise = open_upload_noise(folder.path, plan, self.enrolment, seed, False)
+            stack.callback(self._noise.releases.close)
+            self._noise.next_prediction()
+        # A column that cannot be read must show before any party has spent a round.
+        self._rows.encode(self.enrolment.preprocessing, self._rows.locate(table.keys[:1]))
 
     def embed(self, keys: list[str]) -> Tensor:
         features = self.features(self._rows, self.enrolment.preprocessing, keys)
-        embeddings = apply_in_chunks(self._encoder, features)
-        if not self.record["upload"]:
-            return embeddings
-        plan = UploadPlan.model_validate(self.record["upload"])
-        with Folder(self.folder.parent, self.party, resume=True):
-            noise = open_upload_noise(self.folder, plan, self.enrolment, self._insecure_seed, False)
-            try:
-                return noise.rows(PREDICT, 0, embeddings)
-            finally:
-                noise.releases.close()
+        return apply_in_chunks(self._encoder, features)
+
+    def release(self, embeddings: Tensor) -> Tensor:
+        """What the server may see. Under upload noise this spends a round of prediction."""
+        return embeddings if self._noise is None else self._noise.rows(PREDICT, 0, embeddings)
 
 
 class _ServerPart(_Part):
@@ -126,11 +139,11 @@ class _ServerPart(_Part):
         super().__init__(config, out, SERVER, REFIT_FILE if head == "refit" else HEAD_FILE)
         self.setup = Setup.model_validate(self.record["setup"])
         self.widths = {name: offer.width for name, offer in self.setup.offers.items()}
-        self._id_name = config.server.id
+        self._id_names = config.server.id_columns
         self._head: nn.Module
         if head == "refit":
-            state, fields = storage.read_tensors(self.weights)
-            self._head = Refit.restore(fields["layout"], state).to(self.device)
+            state = self.files.read_tensors(self.weights)[0]
+            self._head = Refit.restore(self.fields["layout"], state).to(self.device)
             self.log.warning("the refit head's scores are not private, and must not reach a client")
         else:
             _require_module(SERVER, self.record["own_module"], supplied.head(config))
@@ -138,29 +151,35 @@ class _ServerPart(_Part):
             if self.setup.not_private_because:
                 self.log.warning("this head is not private: %s", self.setup.not_private_because)
 
+    def own_features(self, table: TableHolding | None, keys: list[str]) -> Tensor:
+        if table is None:
+            return torch.zeros(len(keys), 0, device=self.device)
+        preprocessing = Alignment.model_validate(self.record["alignment"]).preprocessing
+        return self.features(table, preprocessing, keys)
+
     def score(
         self,
-        table: TableHolding | None,
+        tables: Sequence[TableHolding],
         keys: list[str],
+        own: Tensor,
         embeddings: Mapping[str, Tensor],
-        missing: dict[str, list[str]],
+        missing: Mapping[str, list[str]],
     ) -> Scored:
-        own = torch.zeros(len(keys), 0, device=self.device)
-        if table is not None:
-            preprocessing = Alignment.model_validate(self.record["alignment"]).preprocessing
-            own = self.features(table, preprocessing, keys)
+        """`missing` is by key. Each ID is spelt as in the first of `tables` that has it."""
         cache, task = Cache(own, self.widths), self.setup.task
         for name, values in embeddings.items():
             cache.store(name, 0, values)
         scores = task.scores(apply_in_chunks(self._head, cache.values)).cpu().numpy()
         predictions = [task.classes[best] for best in scores.argmax(1)] if task.classes else None
         columns: dict[str, Sequence[Any]] = {
-            self._id_name: [key_id(key) for key in keys],
+            **id_columns(self._id_names, keys, tables),
             "prediction": predictions or scores[:, 0].tolist(),
         }
         for index, name in enumerate(task.classes):
             columns[f"probability_{name}"] = scores[:, index].tolist()
-        return Scored(columns, missing)
+        missing_ids = id_columns(self._id_names, list(missing), tables)
+        spelt = map("|".join, zip(*missing_ids.values(), strict=True))
+        return Scored(columns, dict(zip(spelt, missing.values(), strict=True)), missing_ids)
 
 
 def predict_locally(config: Config, out: Path, head: str, supplied: Supplied) -> Scored:
@@ -175,22 +194,27 @@ def predict_locally(config: Config, out: Path, head: str, supplied: Supplied) ->
     tables = {p: _new_rows(p, config.party(p), supplied.tables[p]) for p in order}
     everyone = list(dict.fromkeys(key for table in tables.values() for key in table.keys))
     missing = _missing(everyone, {party: set(table.keys) for party, table in tables.items()})
-    keys = [key for key in everyone if key_id(key) not in missing]
+    keys = [key for key in everyone if key not in missing]
     if not keys:
         ids = [[key_id(key) for key in table.keys] for table in tables.values()]
         shown = "; ".join(f"{party!r} has {examples(t.keys)}" for party, t in tables.items())
         hint = id_mismatch_hint(ids[0], ids[-1])
         raise InputError(f"the parties' new rows have no ID in common: {shown}. {hint}".strip())
-    embeddings = {
-        name: _ClientPart(config, out, tables[name], supplied).embed(keys) for name in server.widths
-    }
-    return server.score(tables.get(SERVER), keys, embeddings, missing)
+    own = server.own_features(tables.get(SERVER), keys)
+    with ExitStack() as stack:
+        clients = [_ClientPart(config, out, tables[n], supplied, stack) for n in server.widths]
+        for client in clients:
+            require_same_run(client.files, client.enrolment, server.setup.terms.run)
+        exact = [client.embed(keys) for client in clients]  # all that can fail comes first
+        embeddings = {c.party: c.release(rows) for c, rows in zip(clients, exact, strict=True)}
+    return server.score(list(tables.values()), keys, own, embeddings, missing)
 
 
 def predict_as_server(
     config: Config, out: Path, file: Path, head: str, endpoint: Endpoint
 ) -> Scored:
     part, table = _ServerPart(config, out, head, Supplied()), _new_rows(SERVER, config.server, file)
+    own = part.own_features(table, table.keys)  # before a client spends a round on them
     matching = Matching(table.keys, config.matches_privately(False))
     settings, timeout = matching_setting(config, False), config.network.timeout
     server = PredictionServer(part.setup.terms.run, part.widths, settings, matching)
@@ -198,26 +222,25 @@ def predict_as_server(
     with hosting.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as hub:
         hosting.attend(hub, server, timeout)
         hosting.linger(lambda: [name for name in names if name not in server.left], timeout)
-    return part.score(table, server.keys, server.embeddings, _missing(table.keys, server.overlaps))
+    own, missing = own[table.locate(server.keys)], _missing(table.keys, server.overlaps)
+    return part.score([table], server.keys, own, server.embeddings, missing)
 
 
 def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint: Endpoint) -> None:
     require_client(config, name)
     table = _new_rows(name, config.client(name), file)
-    part = _ClientPart(config, out, table, Supplied())
-    hello = Hello(
-        purpose="predict", settings=matching_setting(config, False), run=part.enrolment.terms.run
-    )
-    private = config.matches_privately(False)
-    client = PredictionClient(name, hello, table.keys, private, part.embed)
-    dial(
-        client,
-        endpoint.address,
-        endpoint.identity,
-        config.network.timeout,
-        False,
-        lambda: client.done,
-    )
+    with ExitStack() as stack:
+        part = _ClientPart(config, out, table, Supplied(), stack)
+        settings, run = matching_setting(config, False), part.enrolment.terms.run
+        client = PredictionClient(
+            name,
+            Hello(purpose="predict", settings=settings, run=run),
+            table.keys,
+            config.matches_privately(False),
+            lambda keys: part.release(part.embed(keys)),
+        )
+        timeout = config.network.timeout
+        dial(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
     common = set(client.common)
     part.log.info("%s rows were scored; only the server has the scores", len(common))
     if unscored := [key for key in table.keys if key not in common]:
@@ -242,7 +265,7 @@ def _missing(keys: Sequence[str], held: Mapping[str, Collection[str]]) -> dict[s
                 examples(lacking, _NAMED),
             )
         for key in lacking:
-            missing.setdefault(key_id(key), []).append(party)
+            missing.setdefault(key, []).append(party)
     return missing
 
 

@@ -3,13 +3,11 @@
 import time
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.models.refit import apply_in_chunks, fit_refit
 from dpzv.parties import metrics
@@ -18,8 +16,9 @@ from dpzv.parties.messages import PURPOSES
 from dpzv.parties.server import Aligned, Alignment
 from dpzv.parties.terms import Setup, Usage
 from dpzv.parties.trainer import Trainer
-from dpzv.privacy import accounting
 from dpzv.privacy.plan import HEAD
+from dpzv.privacy.releases import Releases
+from dpzv.runtime.folder import PartyFiles
 from dpzv.runtime.usage import measure_usage
 from dpzv.transport.traffic import Traffic
 
@@ -28,16 +27,16 @@ REFIT_FILE = "refit.safetensors"
 
 
 def conclude(
-    folder: Path, setup: Setup, aligned: Aligned, trainer: Trainer, seed: int
+    folder: PartyFiles, setup: Setup, aligned: Aligned, trainer: Trainer, seed: int
 ) -> dict[str, Any]:
     """Fit the refit head, store both heads, and score them on the held-out rows."""
     task, counts, inputs = setup.task, setup.terms.counts, trainer.cache.values
-    storage.write_tensors(folder / HEAD_FILE, trainer.head.state_dict(), {})
+    folder.write_tensors(HEAD_FILE, trainer.head.state_dict())
     started = time.monotonic()
     targets = task.targets(torch.from_numpy(aligned.labels[: counts.train])).to(inputs.device)
     refit, alone = fit_refit(inputs[: counts.train], targets, task, setup.own_features, seed)
     outcome: dict[str, Any] = {"refit_seconds": time.monotonic() - started}
-    storage.write_tensors(folder / REFIT_FILE, refit.state_dict(), {"layout": refit.layout})
+    folder.write_tensors(REFIT_FILE, refit.state_dict(), {"layout": refit.layout})
 
     def scores(model: torch.nn.Module, rows: slice) -> metrics.Scores:
         return task.scores(apply_in_chunks(model, inputs[rows])).cpu().numpy()
@@ -70,7 +69,7 @@ def describe(
 ) -> dict[str, Any]:
     """Everything in `result.json` that is not a score."""
     terms, releases = setup.terms, trainer.releases
-    plan, charged = terms.plan, releases.charged
+    plan = terms.plan
     parties = {}
     for name, seat in trainer.seats.items():
         offer = setup.offers[name]
@@ -83,6 +82,8 @@ def describe(
             "uploads_reveal_columns": reveals_columns(terms, name, offer),
             **_bytes(traffic.up[name], traffic.down[name]),
         }
+        if offer.upload_noise:
+            parties[name] |= dict.fromkeys(("peak_memory_bytes", "peak_cuda_bytes"))
     parties[SERVER] = {
         **measure_usage(trainer.cache.values.device).model_dump(),
         "steps": releases.next_index(HEAD) - releases.lost(HEAD),
@@ -92,7 +93,8 @@ def describe(
     for name, held in alignment.held.items():
         parties[name] |= {"rows": held, "rows_lost": held - terms.counts.total}
     lags: Counter[int] = sum((seat.staleness for seat in trainer.seats.values()), Counter())
-    epsilon = accounting.spent(plan, charged)
+    # The whole plan's, even if a client left early: it may have chosen when from its replies.
+    epsilon = plan.epsilon
     return {
         "method": terms.method,
         "method_reason": setup.method_reason,
@@ -106,7 +108,7 @@ def describe(
             "protects": setup.protects,
             "private": epsilon is not None,
             "not_private_because": setup.not_private_because,
-            "events": [event.model_dump() for event in plan.events(charged)],
+            "events": [event.model_dump() for event in plan.events()],
             "label_epsilon": plan.label_epsilon,
             "statement": guarantee(setup, epsilon, classes_stated),
         },
@@ -120,6 +122,16 @@ def describe(
         },
         "parties": parties,
     }
+
+
+def loss_notices(releases: Releases, limits: Mapping[str, int]) -> list[str]:
+    """A crash skips a few steps, which hardly shows. Many more mean a poor model."""
+    return [
+        f"{lost:,} of the {limit:,} steps of {'the head' if stream == HEAD else repr(stream)} were "
+        "charged, but lost in interruptions, so the scores may be poor"
+        for stream, limit in limits.items()
+        if (lost := releases.lost(stream)) > max(limit / 10, 1)
+    ]
 
 
 def training_bytes(traffic: Traffic) -> int:

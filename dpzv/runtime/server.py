@@ -7,14 +7,15 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from typing import Any, NamedTuple, TextIO
+from contextlib import ExitStack, closing
+from typing import Any, NamedTuple
 
 import torch
 
 from dpzv import storage
 from dpzv.config import SERVER, Config
 from dpzv.config.loading import to_toml
+from dpzv.data.holding import Holding, Labels
 from dpzv.errors import InputError
 from dpzv.models.refit import apply_in_chunks
 from dpzv.parties import metrics
@@ -27,9 +28,9 @@ from dpzv.privacy import accounting
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.runtime import result
-from dpzv.runtime.budget import lifetime_budget, require_room
+from dpzv.runtime.budget import lifetime_account, require_apart, require_room
 from dpzv.runtime.cadence import Cadence
-from dpzv.runtime.folder import CHECKPOINT_FILE, CONFIG_FILE, METRICS_FILE, RESULT_FILE, Folder
+from dpzv.runtime.folder import CHECKPOINT_FILE, CONFIG_FILE, METRICS_FILE, Folder
 from dpzv.runtime.progress import Progress
 from dpzv.runtime.sources import Supplied, open_server
 from dpzv.runtime.usage import party_device
@@ -45,7 +46,18 @@ class _Begun(NamedTuple):
     setup: Setup
     aligned: Aligned
     trainer: Trainer
-    metrics: TextIO
+    metrics: storage.Lines
+
+
+def realign(holding: Holding, labels: Labels, record: dict[str, Any], keys: list[str]) -> Aligned:
+    """The server's data as a stored run had it. Any other data is refused."""
+    aligned = align(holding, labels, keys, Alignment.model_validate(record["alignment"]))
+    if aligned.digest != record["digest"]:
+        raise InputError(
+            "the server's data is not what this run began with: its labels, features or IDs "
+            "differ. Restore the file, or start a new run."
+        )
+    return aligned
 
 
 class ServerRun:
@@ -71,11 +83,14 @@ class ServerRun:
         stored = folder.stored(config)
         if stored is None:
             require_room(config)
+        require_apart(config, folder.out)
         self._device = party_device(config, SERVER)
         self._holding, self._labels, task = open_server(config, supplied)
         self.server = Server(config, self._holding, self._labels, task, local, self._begin)
         if stored is not None:
-            self._resume(*stored)
+            with self._files:  # a refusal must leave no file locked
+                self._resume(*stored)
+                self._files = self._files.pop_all()
 
     def __enter__(self) -> "ServerRun":
         return self
@@ -116,24 +131,23 @@ class ServerRun:
         assert self._begun is not None
         setup, aligned, trainer, _ = self._begun
         trainer.finish_head()
+        self._checkpoint()
         seconds = time.monotonic() - self._started
         self._progress("refitting")
-        outcome = result.conclude(self._folder.path, setup, aligned, trainer, self._config.seed)
+        outcome = result.conclude(self._folder, setup, aligned, trainer, self._config.seed)
         self._write_metric(kind="evaluation", step=trainer.plan.schedule.steps, seconds=seconds)
-        self._begun.metrics.flush()
         summary = result.describe(
             setup, aligned.alignment, trainer, self.traffic, self._labels.classes_stated
         )
-        notices = self._holding.notices + aligned.alignment.notices
+        losses = result.loss_notices(trainer.releases, trainer.plan.limits)
+        for notice in losses:
+            log.warning("%s", notice)
+        notices = self._holding.notices + aligned.alignment.notices + losses
         document = {"train_seconds": seconds, **summary, **outcome, "notices": notices}
-        storage.write_json(self._folder.out / RESULT_FILE, document, 0o644)
-        return storage.read_json(self._folder.out / RESULT_FILE)
+        return self._folder.write_result(document)
 
     def _begin(self, setup: Setup, aligned: Aligned) -> Trainer:
         head = build_head(setup, self._supplied.head(self._config))
-        plan, run = setup.terms.plan, setup.terms.run
-        if budget := lifetime_budget(self._config):
-            budget.reserve(run, plan.epsilon, plan.delta)
         record = {
             "setup": setup.model_dump(),
             "alignment": aligned.alignment.model_dump(),
@@ -141,34 +155,32 @@ class ServerRun:
             "own_module": self._supplied.head(self._config) is not None,
         }
         with self._folder.beginning(self._config, record, aligned.keys):
-            releases = Releases(self._folder.path, run, plan.limits, create=True)
+            releases = self._releases(setup, create=True)
         return self._open(setup, aligned, head, releases)
 
     def _resume(self, record: dict[str, Any], keys: list[str]) -> None:
         setup = Setup.model_validate(record["setup"])
-        alignment = Alignment.model_validate(record["alignment"])
-        aligned = align(self._holding, self._labels, keys, alignment)
-        if aligned.digest != record["digest"]:
-            raise InputError(
-                "the server's data is not what this run began with: its labels, features or IDs "
-                "differ. Restore the file, or start a new run."
-            )
-        if budget := lifetime_budget(self._config):
-            budget.require_reserved(setup.terms.run)
+        aligned = realign(self._holding, self._labels, record, keys)
         head = build_head(setup, self._supplied.head(self._config))
-        releases = Releases(
-            self._folder.path, setup.terms.run, setup.terms.plan.limits, create=False
-        )
+        releases, checkpoint = self._releases(setup, create=False), None
+        if (self._folder.path / CHECKPOINT_FILE).exists():
+            checkpoint = self._folder.read_tensors(CHECKPOINT_FILE)
+            releases.require_size(checkpoint[1].get("log_size", 0))
         trainer = self._open(setup, aligned, head, releases)
         self.server.resume(setup, aligned, trainer)
-        if (self._folder.path / CHECKPOINT_FILE).exists():
-            self._restore(trainer)
+        if checkpoint is not None:
+            self._restore(trainer, *checkpoint)
         log.info("resuming with the clients at steps %s", trainer.progress())
+
+    def _releases(self, setup: Setup, create: bool) -> Releases:
+        run, plan = setup.terms.run, setup.terms.plan
+        account = lifetime_account(self._config, run, plan.epsilon, plan.delta)
+        releases = Releases(self._folder.path, run, plan.limits, create, account)
+        return self._files.enter_context(closing(releases))
 
     def _open(
         self, setup: Setup, aligned: Aligned, head: torch.nn.Module, releases: Releases
     ) -> Trainer:
-        self._files.callback(releases.close)
         if not (self._folder.out / CONFIG_FILE).exists():
             storage.write_bytes(
                 self._folder.out / CONFIG_FILE, to_toml(self._config).encode(), 0o644
@@ -183,12 +195,8 @@ class ServerRun:
             self._config.train.max_staleness,
             self._write_metric,
         )
-        path = self._folder.path / METRICS_FILE
-        with storage.writing(path):
-            torn = path.exists() and not path.read_bytes().endswith(b"\n")
-            file = self._files.enter_context(path.open("a"))
-            start = {"kind": "start", "format_version": storage.FORMAT_VERSION}
-            file.write("\n" * torn + json.dumps(start) + "\n")
+        file = self._files.enter_context(closing(storage.Lines(self._folder.path / METRICS_FILE)))
+        file.write(json.dumps({"kind": "start", "format_version": storage.FORMAT_VERSION}))
         self._begun, self._started = _Begun(setup, aligned, trainer, file), time.monotonic()
         return trainer
 
@@ -205,8 +213,7 @@ class ServerRun:
             scores = setup.task.scores(apply_in_chunks(trainer.head, trainer.cache.values[rows]))
             row["validation"] = metrics.measure(scores.cpu().numpy(), aligned.labels[rows])
             row["bytes"] = result.training_bytes(self.traffic)
-        with storage.writing(self._folder.path / METRICS_FILE):
-            file.write(json.dumps(row) + "\n")
+        file.write(json.dumps(row))
 
     def _progress(self, phase: str) -> None:
         assert self._begun is not None
@@ -229,13 +236,14 @@ class ServerRun:
             "up": self.traffic.up,
             "down": self.traffic.down,
             "seconds": time.monotonic() - self._started,
+            "log_size": trainer.releases.size,
         }
-        path = self._folder.path / CHECKPOINT_FILE
         with self._cadence.saving():
-            storage.write_tensors(path, {"cache": trainer.cache.values}, fields)
+            self._folder.write_tensors(CHECKPOINT_FILE, {"cache": trainer.cache.values}, fields)
 
-    def _restore(self, trainer: Trainer) -> None:
-        tensors, fields = storage.read_tensors(self._folder.path / CHECKPOINT_FILE)
+    def _restore(
+        self, trainer: Trainer, tensors: dict[str, torch.Tensor], fields: dict[str, Any]
+    ) -> None:
         trainer.cache.values.copy_(tensors["cache"])
         for name, seat in fields["seats"].items():
             staleness = Counter({int(lag): count for lag, count in seat["staleness"].items()})

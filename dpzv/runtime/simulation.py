@@ -5,7 +5,7 @@ import os
 import queue
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dpzv import storage
 from dpzv.config import SERVER, Config
@@ -17,6 +17,9 @@ from dpzv.runtime.deployment import require_clients
 from dpzv.runtime.folder import RESULT_FILE, Folder, holds_run, require_usable
 from dpzv.runtime.process import thread_share
 from dpzv.runtime.progress import Progress, ignore
+
+if TYPE_CHECKING:
+    from dpzv.runtime.sources import Supplied
 
 log = logging.getLogger("dpzv.launcher")
 
@@ -51,18 +54,23 @@ def simulate(
     return storage.read_json(out / RESULT_FILE)
 
 
-def admit(config: Config, out: Path, resume: bool) -> dict[str, Any] | None:
+def admit(
+    config: Config, out: Path, resume: bool, supplied: "Supplied | None" = None
+) -> dict[str, Any] | None:
     """Refuse a run that cannot start in `out`. Returns the result of one that has finished."""
     require_clients(config)
     for party in (SERVER, *config.client_names):
         require_usable(out, party, resume)
     if not holds_run(out, SERVER):
         require_room(config)
-    elif (out / RESULT_FILE).exists():
-        with Folder(out, SERVER, resume) as folder:
-            folder.stored(config)
-        return storage.read_json(out / RESULT_FILE)
-    return None
+        return None
+    with Folder(out, SERVER, resume) as folder:
+        if not folder.has_result():
+            return None
+        from dpzv.runtime.finished import finished_result
+        from dpzv.runtime.sources import Supplied
+
+        return finished_result(config, folder, supplied or Supplied(), config.client_names)
 
 
 def require_files(config: Config) -> None:

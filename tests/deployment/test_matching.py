@@ -42,7 +42,7 @@ def test_three_clients_match_exactly_and_only_plain_matching_shows_ids(parties, 
         clients = [parties.join(name, endpoint=relay.endpoint) for name in CLIENTS]
         result = finish(parties.serve(), *clients)
     for party in ids:
-        keys = storage.read_json(parties.files(party) / "rows.json")["keys"]
+        keys = storage.read_checked_json(parties.files(party) / "rows.json")["keys"]
         assert sorted(map(key_id, keys)) == sorted(common)
         assert result["parties"][party]["rows_lost"] == 600 - len(common)
     sent = {id_ for id_ in set.union(*ids.values()) if id_.encode() in relay.up}

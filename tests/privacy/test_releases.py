@@ -1,5 +1,6 @@
 import errno
 import os
+import shutil
 import threading
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from dpzv import storage
 from dpzv.errors import InputError, RunError
-from dpzv.privacy.lifetime import LifetimeBudget
+from dpzv.privacy.lifetime import LifetimeAccount, LifetimeBudget
 from dpzv.privacy.releases import LEDGER_FILE, LOG_FILE, Releases
 
 LIMITS = {"bank": 1000, "@head": 10}  # blocks of 5 and of 1
@@ -88,6 +89,53 @@ def test_no_cut_or_flipped_byte_lets_a_release_be_made_again(tmp_path, name):
     assert opened > 20  # torn ends are survived
 
 
+def test_a_flipped_bit_before_the_last_record_is_refused_and_the_log_is_kept(tmp_path):
+    releases = begin(tmp_path, 7)
+    releases.close()
+    content, log = (tmp_path / LOG_FILE).read_bytes(), tmp_path / LOG_FILE
+    for at in range(releases.size - 36):  # a record of three values has 36 bytes
+        for bit in 1, 128:
+            damaged = content[:at] + bytes([content[at] ^ bit]) + content[at + 1 :]
+            log.write_bytes(damaged)
+            with pytest.raises(InputError, match="damaged"):
+                reopen(tmp_path)
+            assert log.read_bytes() == damaged
+
+
+@pytest.mark.parametrize("tail", [b"", bytes(4096)])
+def test_a_torn_last_record_loses_that_release_alone(tmp_path, tail):
+    synced = begin(tmp_path, 7).size
+    log = tmp_path / LOG_FILE
+    log.write_bytes(log.read_bytes()[:-5] + tail)
+    releases = reopen(tmp_path)
+    assert [releases.recall("bank", index) is None for index in (5, 6)] == [False, True]
+    with pytest.raises(InputError, match="damaged or an older copy"):
+        releases.require_size(synced)
+    releases.release("bank", 10, lambda: torch.ones(1))
+    assert reopen(tmp_path).recall("bank", 10).tolist() == [1]
+
+
+def test_the_log_of_another_run_is_refused(tmp_path):
+    begin(tmp_path, 7)
+    (other := tmp_path / "other").mkdir()
+    theirs = Releases(other, "other", LIMITS, create=True)
+    for index in range(2):
+        theirs.release("bank", index, lambda: torch.ones(3))
+    shutil.copy(other / LOG_FILE, tmp_path)
+    with pytest.raises(InputError, match="another run"):
+        reopen(tmp_path)
+
+
+def test_words_are_logged_exactly(tmp_path):
+    words = torch.tensor([0, 2**53 + 1, 2**64 - 1], dtype=torch.uint64)
+    releases = begin(tmp_path, 1)
+    assert releases.release("bank", 1, lambda: words).tolist() == words.tolist()
+    releases.release("bank", 2, lambda: torch.ones(1))
+    again = reopen(tmp_path)
+    assert again.recall("bank", 1).dtype == torch.uint64
+    assert [again.recall("bank", index).tolist() for index in (1, 2)] == [words.tolist(), [1]]
+
+
 def test_a_torn_reservation_is_charged_on_every_stream_once(tmp_path):
     begin(tmp_path, 5)
     with (tmp_path / LEDGER_FILE).open("ab") as file:
@@ -132,9 +180,7 @@ def test_lifetime_budget_adds_epsilon_and_delta(tmp_path):
     with pytest.raises(InputError, match="cannot be changed"):
         LifetimeBudget(budget.path, 30.0, 3e-5).check(1.0, 1e-5)
     budget.reserve("c", 1.0, 1e-5)
-    budget.require_reserved("c")
-    with pytest.raises(InputError, match="does not list this run"):
-        budget.require_reserved("d")
+    assert (budget.reservation("c")["epsilon"], budget.reservation("d")) == (1.0, None)
 
 
 @pytest.mark.parametrize(
@@ -172,3 +218,73 @@ def test_racing_runs_cannot_overspend_a_lifetime_budget(tmp_path):
     for thread in threads:
         thread.join(60)
     assert len(admitted) == 3
+
+
+@pytest.mark.parametrize("link", [os.symlink, os.link])
+def test_a_link_to_a_lifetime_ledger_is_the_same_budget(tmp_path, link):
+    real = LifetimeBudget(tmp_path / "real", 2.0, 1e-3)
+    real.reserve("a", 1.0, 1e-5)
+    link(tmp_path / "real", tmp_path / "other")
+    other = LifetimeBudget(tmp_path / "other", 2.0, 1e-3)
+    other.reserve("b", 1.0, 1e-5)
+    for budget in real, other:
+        with pytest.raises(InputError, match="spent 2 of"):
+            budget.reserve("c", 1.0, 1e-5)
+
+
+def test_a_link_made_before_the_ledger_leads_to_it(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "real")
+    LifetimeBudget(tmp_path / "link", 1.0, 1e-3).reserve("a", 1.0, 1e-5)
+    with pytest.raises(InputError, match="spent 1 of"):
+        LifetimeBudget(tmp_path / "real", 1.0, 1e-3).check(1.0, 1e-5)
+
+
+def accounted(folder, ledger, create=False):
+    folder.mkdir(exist_ok=True)
+    account = LifetimeAccount(LifetimeBudget(ledger, 1.0, 1e-3), "run", 1.0, 1e-5)
+    return Releases(folder, "run", LIMITS, create, account)
+
+
+def advance(releases, stream="bank"):
+    releases.release(stream, releases.next_index(stream), lambda: torch.ones(1))
+    releases.close()
+
+
+def test_a_run_is_reserved_at_its_first_release_and_no_sooner(tmp_path):
+    accounted(tmp_path / "run", tmp_path / "life", create=True).close()
+    assert not (tmp_path / "life").exists()
+    advance(accounted(tmp_path / "run", tmp_path / "life"))
+    advance(accounted(tmp_path / "run", tmp_path / "life"))
+    assert len((tmp_path / "life").read_text().splitlines()) == 1 + 1
+    with pytest.raises(InputError, match="does not list this run"):
+        accounted(tmp_path / "run", tmp_path / "another")
+
+
+@pytest.mark.parametrize("steps_before_copy", [0, 1])
+@pytest.mark.parametrize("name", ["same", "hard link", "moved"])
+def test_of_a_run_and_its_copy_only_one_goes_on(tmp_path, steps_before_copy, name):
+    run, copy, ledger = tmp_path / "run", tmp_path / "copy", tmp_path / "life"
+    accounted(run, ledger, create=True).close()
+    for _ in range(steps_before_copy):
+        advance(accounted(run, ledger))
+    shutil.copytree(run, copy)
+    advance(accounted(copy, ledger), "@head")
+    if name != "same":
+        (os.link if name == "hard link" else os.rename)(ledger, ledger := tmp_path / "other")
+    with pytest.raises(InputError, match="older copy of a run that has gone further"):
+        accounted(run, ledger)
+    advance(accounted(copy, ledger))
+
+
+def test_a_run_and_its_copy_cannot_run_side_by_side(tmp_path, monkeypatch):
+    run, copy, ledger = tmp_path / "run", tmp_path / "copy", tmp_path / "life"
+    first = accounted(run, ledger, create=True)
+    shutil.copytree(run, copy)
+    second = accounted(copy, ledger)
+    first.release("bank", 0, lambda: torch.ones(1))
+    monkeypatch.setattr(storage, "lock", lambda path, _, lock=storage.lock: lock(path, 0))
+    with pytest.raises(InputError, match="a copy of this run is running"):
+        second.release("bank", 0, never)
+    first.close()
+    with pytest.raises(InputError, match="older copy"):
+        second.release("bank", 0, never)

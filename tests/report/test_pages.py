@@ -14,6 +14,7 @@ from dpzv.experiments.sweep import run_sweep, running
 from dpzv.report import sweep_lines, sweep_plots
 from dpzv.report.run_plots import read_log
 from dpzv.report.writing import write_report
+from dpzv.runtime.folder import SWEEP_PLOTS
 
 # As mathtext, the part between the dollar signs is an error.
 AWKWARD = '_<script>"x"</script> $\\nope{$ & 銀行'
@@ -140,7 +141,7 @@ def test_a_sweeps_page_and_plots_take_any_text(sweep, tmp_path):
     assert AWKWARD in page.text
     assert all(line in page.text for line in sweep["spent"]["statement"])
     assert page.pictures == ["AUC against ε, private head", "AUC against ε, refit head"]
-    assert set(sweep_plots.overview(sweep)) == set(sweep_plots.FILES)
+    assert set(sweep_plots.overview(sweep)) == set(SWEEP_PLOTS)
 
 
 def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(swept, sweep, tmp_path):

@@ -25,6 +25,6 @@ def write_audit(out: Path, fields: Mapping[str, Any]) -> dict[str, Any]:
     """Write `audit.json` and the report. Returns the document as it is stored."""
     from dpzv.report.writing import write_report
 
-    storage.write_json(out / AUDIT_FILE, fields, 0o644)
+    storage.write_json(out / AUDIT_FILE, fields)
     write_report(out)
     return storage.read_json(out / AUDIT_FILE)

@@ -27,9 +27,8 @@ def measure_memory(bench: Bench, methods: Sequence[str]) -> dict[str, Any]:
     for method in methods:
         for name, party in bench.run({"method": method} | short)["parties"].items():
             peak, idle = party["peak_memory_bytes"], idle_server if name == SERVER else idle_client
-            rows.append(
-                [method, name, party["device"], peak, peak - idle, party["peak_cuda_bytes"]]
-            )
+            over = None if peak is None else peak - idle  # a client under upload noise tells none
+            rows.append([method, name, party["device"], peak, over, party["peak_cuda_bytes"]])
     columns = dict.fromkeys(("method", "party", "device"), "text")
     columns |= dict.fromkeys(("peak", "over idle", "CUDA peak"), "bytes")
     note = (

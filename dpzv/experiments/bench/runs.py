@@ -14,7 +14,7 @@ from dpzv import storage
 from dpzv.config import Config, build_config
 from dpzv.config.loading import to_toml
 from dpzv.errors import InputError
-from dpzv.runtime.folder import BENCH_FILE
+from dpzv.runtime.folder import BENCH_FILE, claim
 from dpzv.runtime.process import thread_share
 from dpzv.runtime.simulation import simulate
 
@@ -42,8 +42,7 @@ def table(
 def claim_folder(out: Path) -> None:
     if (out / BENCH_FILE).exists():
         raise InputError(f"{out} already holds a benchmark. Choose another --out.")
-    with storage.writing(out):
-        out.mkdir(parents=True, exist_ok=True)
+    claim(out, BENCH_FILE).close()
 
 
 def write_bench(
@@ -61,7 +60,7 @@ def write_bench(
         "notes": notes,
         "tables": tables,
     }
-    storage.write_json(out / BENCH_FILE, document, 0o644)
+    storage.write_json(out / BENCH_FILE, document)
     return storage.read_json(out / BENCH_FILE)
 
 

@@ -72,7 +72,9 @@ class Finetunings:
             terms = storage.read_json(folder / RESULT_FILE)["privacy"]
             epsilon, delta, neighbours = terms["epsilon"], terms["delta"], terms["neighbours"]
         else:
-            plan = SinglePlan(**storage.read_json(folder / SERVER / RUN_FILE)["recipe"]["plan"])
+            plan = SinglePlan(
+                **storage.read_checked_json(folder / SERVER / RUN_FILE)["recipe"]["plan"]
+            )
             epsilon, delta, neighbours = plan.epsilon, plan.delta, plan.neighbours
         return None if epsilon is None else Cost(epsilon, delta, neighbours)
 

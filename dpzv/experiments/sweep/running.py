@@ -13,8 +13,8 @@ from dpzv.experiments.sweep.grid import Grid, Run, expand
 from dpzv.experiments.sweep.kinds import Kind, Report, Row
 from dpzv.experiments.sweep.spending import spending
 from dpzv.experiments.sweep.summary import RUNS_FOLDER, describe_run, summarise
-from dpzv.experiments.sweep.tables import write_tables
-from dpzv.runtime.folder import AUDIT_FILE, SWEEP_FILE, claim, holds_run
+from dpzv.experiments.sweep.tables import TABLES, write_tables
+from dpzv.runtime.folder import AUDIT_FILE, SWEEP_FILE, SWEEP_PLOTS, claim, holds_run
 from dpzv.runtime.progress import ignore
 
 log = logging.getLogger("dpzv.sweep")
@@ -34,7 +34,7 @@ def run_sweep(
     does an audit that refutes its claim: it is listed in `refuted`.
     """
     grid = expand(spec, settings or {})
-    with claim(out, SWEEP_FILE):
+    with claim(out, SWEEP_FILE, (*TABLES, *SWEEP_PLOTS)):
         _require_same_base(grid, out)
         rows = {run.name: _found(grid.kind, run, out) for run in grid.runs}
 
@@ -44,7 +44,7 @@ def run_sweep(
             document["spent"] = spending(grid.kind, begun)
             if grid.audited:
                 document |= _audit_findings(grid, document, begun)
-            storage.write_json(out / SWEEP_FILE, document, 0o644)
+            storage.write_json(out / SWEEP_FILE, document)
             return storage.read_json(out / SWEEP_FILE)
 
         save()
@@ -72,13 +72,13 @@ def _audit_findings(grid: Grid, document: Row, begun: list[Path]) -> Row:
 
 def _illustrate(document: Mapping[str, Any], out: Path) -> None:
     # Imported after the runs, so that matplotlib does not count towards their peak memory.
-    from dpzv.report.sweep_plots import FILES, overview
+    from dpzv.report.sweep_plots import overview
     from dpzv.report.writing import write_report
 
     plots = overview(document)
-    for name in FILES:
+    for name in SWEEP_PLOTS:
         if name in plots:
-            storage.write_bytes(out / name, plots[name], 0o644)
+            storage.write_bytes(out / name, plots[name])
         else:
             (out / name).unlink(missing_ok=True)  # it shows an earlier grid
     write_report(out)

@@ -8,7 +8,7 @@ from typing import Any
 from dpzv import storage
 from dpzv.config import SERVER, Config, build_config
 from dpzv.experiments.sweep.kinds import ORIGIN, Cost, Report, Row
-from dpzv.runtime.folder import RESULT_FILE, RUN_FILE, holds_run
+from dpzv.runtime.folder import RESULT_FILE, PartyFiles, holds_run
 from dpzv.runtime.simulation import require_files, simulate
 
 _PARTS = ("validation", "validation_refit", "test", "test_refit")
@@ -47,7 +47,7 @@ class Simulations:
         if (folder / RESULT_FILE).exists():
             terms = storage.read_json(folder / RESULT_FILE)["privacy"]
         else:
-            terms = storage.read_json(folder / SERVER / RUN_FILE)["setup"]["terms"]["plan"]
+            terms = PartyFiles(folder, SERVER).read_record()["setup"]["terms"]["plan"]
         epsilon = terms["epsilon"]
         return None if epsilon is None else Cost(epsilon, terms["delta"], "replace-one")
 

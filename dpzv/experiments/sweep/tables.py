@@ -7,6 +7,7 @@ from typing import Any
 
 from dpzv.data.tables import write_csv
 
+TABLES = ("runs.csv", "summary.csv")
 _FACTS = ("protects", "shared_process")
 
 
@@ -31,8 +32,8 @@ def write_tables(sweep: Mapping[str, Any], out: Path) -> None:
         }
         for cell in sweep["cells"]
     ]
-    _write(out / "runs.csv", runs)
-    _write(out / "summary.csv", cells)
+    for name, rows in zip(TABLES, (runs, cells), strict=True):
+        _write(out / name, rows)
 
 
 def _write(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
