@@ -1,17 +1,15 @@
 """CSV output whose text a spreadsheet will not run as a formula."""
 
 import csv
-import os
 import re
-import uuid
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import pyarrow.compute as pc
 
 from dpzv.data.tables.arrays import Array
 from dpzv.errors import InputError
+from dpzv.storage import replacing
 
 # Text that has apostrophes before the sign gets one more, so that taking one off is always right.
 _FORMULA = "'*[-=+@＝＋－＠]"
@@ -35,24 +33,17 @@ def unguard_all(text: Array) -> Array:
 
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str | float]]) -> None:
-    """Write UTF-8 text. The file appears whole or not at all. NaN becomes an empty cell."""
-    temporary = path.parent / f".{uuid.uuid4().hex}.tmp"
+    """Write UTF-8 for its owner alone, whole or not at all. NaN becomes an empty cell."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("x", encoding="utf-8", newline="") as file:
-            writer = csv.writer(file)
-            writer.writerow(map(guard, header))
-            writer.writerows(map(_cell, row) for row in rows)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
     except OSError as error:
         raise InputError(
             f"cannot write {path} ({error.strerror or error}). Choose another path."
         ) from error
-    finally:
-        with suppress(OSError):
-            temporary.unlink()
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(map(guard, header))
+        writer.writerows(map(_cell, row) for row in rows)
 
 
 def _cell(value: str | float) -> str:

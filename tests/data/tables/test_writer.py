@@ -38,3 +38,10 @@ def test_a_failure_leaves_the_old_file(tmp_path):
     assert (list(tmp_path.iterdir()), path.read_text()) == ([path], "old")
     with pytest.raises(InputError, match="cannot write"):
         write_csv(path / "below.csv", ["a"], [])
+
+
+def test_only_the_owner_can_read_it(tmp_path):
+    path = tmp_path / "out.csv"
+    path.touch(0o644)
+    write_csv(path, ["a"], [[1]])
+    assert path.stat().st_mode & 0o777 == 0o600
