@@ -1,8 +1,7 @@
 """The Python API. It imports nothing heavy until it is called."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 if TYPE_CHECKING:
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
 
 Location: TypeAlias = str | PathLike[str]
 Table: TypeAlias = "DataFrame | Location"
+IdColumns: TypeAlias = Hashable | Sequence[Hashable] | Mapping[str, Hashable | Sequence[Hashable]]
 Module: TypeAlias = "nn.Module | Callable[[int, int], nn.Module]"
 
 
@@ -28,19 +28,21 @@ def simulate(
 
     `settings` maps dotted config keys to values, like `--set`.
     """
+    from dpzv import arguments
     from dpzv.config import load_config
     from dpzv.runtime import simulation
 
-    return simulation.simulate(load_config(Path(config), settings), Path(out), resume)
+    loaded = load_config(arguments.path(config, "config", "run.toml"), arguments.settings(settings))
+    return simulation.simulate(loaded, arguments.path(out, "out", "run"), bool(resume))
 
 
 def train(
     server: Table,
     clients: Mapping[str, Table],
     *,
-    label: str,
+    label: Hashable,
     out: Location,
-    id: str = "id",
+    id: IdColumns = "id",
     epsilon: float = 1.0,
     settings: Mapping[str, Any] | None = None,
     modules: Mapping[str, Module] | None = None,
@@ -48,25 +50,27 @@ def train(
 ) -> dict[str, Any]:
     """Train on the parties' tables in this process, and return the contents of `result.json`.
 
+    `id` names the ID column or columns, for all parties or in a mapping by party.
     `modules` maps a client's name to its encoder, and "server" to the head. Each is a module,
     which is copied, or a function from (inputs, outputs) to one.
     """
+    from dpzv import arguments
     from dpzv.runtime.local import run_locally
     from dpzv.runtime.progress import ignore
     from dpzv.runtime.simulation import admit
 
     config, supplied = _describe(server, clients, label, id, epsilon, settings, modules)
-    return admit(config, Path(out), resume, supplied) or run_locally(
-        config, Path(out), resume, ignore, supplied
-    )
+    folder, resume = arguments.path(out, "out", "run"), bool(resume)
+    finished = admit(config, folder, resume, supplied)
+    return finished or run_locally(config, folder, resume, ignore, supplied)
 
 
 def check(
     server: Table,
     clients: Mapping[str, Table],
     *,
-    label: str,
-    id: str = "id",
+    label: Hashable,
+    id: IdColumns = "id",
     epsilon: float = 1.0,
     settings: Mapping[str, Any] | None = None,
     modules: Mapping[str, Module] | None = None,
@@ -84,44 +88,56 @@ def predict(
     head: Literal["refit", "private"] = "refit",
     settings: Mapping[str, Any] | None = None,
     modules: Mapping[str, Module] | None = None,
+    keep_types: bool = False,
 ) -> "DataFrame":
     """Score new rows, given by party. The refit head's scores must not reach a client.
 
+    IDs and classes are text, unless `keep_types` asks for the types of the caller's tables.
     `attrs["missing"]` of the result maps each unscored ID to the parties that lack it.
     """
     from pandas import DataFrame
 
-    from dpzv.runtime.folder import stored_config
+    from dpzv import arguments, storage
+    from dpzv.config import SERVER
+    from dpzv.runtime.caller_types import with_caller_types
+    from dpzv.runtime.folder import RUN_FILE, stored_config
     from dpzv.runtime.prediction import predict_locally
     from dpzv.runtime.sources import Supplied
 
-    config = stored_config(Path(run), settings)
-    scored = predict_locally(config, Path(run), head, Supplied(tables, modules or {}))
+    folder = arguments.path(run, "run", "run")
+    supplied = Supplied(arguments.tables(tables, "tables"), arguments.modules(modules))
+    config = stored_config(folder, arguments.settings(settings))
+    scored = predict_locally(config, folder, arguments.plain(head, "head"), supplied)
     frame = DataFrame(scored.columns)
     frame.attrs["missing"] = scored.missing
-    return frame
+    if not keep_types:
+        return frame
+    record = storage.read_json(folder / SERVER / RUN_FILE)
+    return with_caller_types(frame, config, supplied.tables, record)
 
 
 def _describe(
     server: Table,
     clients: Mapping[str, Table],
-    label: str,
-    id_column: str,
+    label: Hashable,
+    id_columns: IdColumns,
     epsilon: float,
     settings: Mapping[str, Any] | None,
     modules: Mapping[str, Module] | None,
 ) -> tuple["Config", "Supplied"]:
+    from dpzv import arguments
     from dpzv.config import SERVER, build_config
-    from dpzv.errors import InputError
     from dpzv.runtime.sources import Supplied
 
+    partners = arguments.tables(clients, "clients")
+    tables = {SERVER: arguments.table(server, "server"), **partners}
+    ids, own = arguments.id_columns(id_columns, tables), arguments.modules(modules)
+    arguments.require_parties(own, tables, "modules")
     tree = {
-        "privacy": {"epsilon": epsilon},
+        "privacy": {"epsilon": arguments.plain(epsilon, "epsilon")},
         "network": {"transport": "memory"},
-        SERVER: {"id": id_column, "label": label},
-        "clients": {name: {"id": id_column} for name in clients},
+        SERVER: {"id": ids[SERVER], "label": arguments.column(label, "label")},
+        "clients": {name: {"id": ids[name]} for name in partners},
     }
-    tables = {SERVER: server, **clients}
-    for name in (modules or {}).keys() - tables.keys():
-        raise InputError(f"modules: {name!r} is not a party. The parties are {', '.join(tables)}.")
-    return build_config(tree, settings, "the arguments"), Supplied(tables, modules or {})
+    config = build_config(tree, arguments.settings(settings), "the arguments")
+    return config, Supplied(tables, own)
