@@ -136,7 +136,7 @@ def _describe(
     tree = {
         "privacy": {"epsilon": arguments.plain(epsilon, "epsilon")},
         "network": {"transport": "memory"},
-        SERVER: {"id": ids[SERVER], "label": arguments.column(label, "label")},
+        SERVER: {"id": ids[SERVER], "label": arguments.plain(label, SERVER, "label")},
         "clients": {name: {"id": ids[name]} for name in partners},
     }
     config = build_config(tree, arguments.settings(settings), "the arguments")

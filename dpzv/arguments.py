@@ -131,6 +131,10 @@ def plain(value: Any, *key: str) -> Any:
         return column(value, own)
     if own in _COLUMN_LISTS or own == "id":
         return [_name(name) for name in (_items(value, key) if several else [value])]
+    if several and key[-1] in ("classes", "categories"):
+        # These are names, and a float32 0.1 is "0.1" only through its own shortest text.
+        items = _items(value, key)
+        return [str(each) if isinstance(each, Real) else _scalar(each) for each in items]
     if several:
         return [plain(each, *key, "") for each in _items(value, key)]
     return _scalar(value)
@@ -154,12 +158,7 @@ def _scalar(value: Any) -> Any:
     if isinstance(value, Enum):
         value = value.value
     if _is_scalar(value):
-        # Through its shortest text, a float32 0.1 stays 0.1.
-        value = (
-            float(str(value))
-            if isinstance(value, Real) and isinstance(value.item(), float)
-            else value.item()
-        )
+        value = value.item()
     if isinstance(value, bool):
         return value
     if isinstance(value, Integral):
