@@ -82,7 +82,11 @@ def copied(module: nn.Module, role: str) -> nn.Module:
     }
     remedy = "Keep open files, locks and generators out of its attributes."
     with blaming(f"{role} cannot be copied with copy.deepcopy", remedy):
-        return copy.deepcopy(module, computed)
+        twin = copy.deepcopy(module, computed)
+    if isinstance(module, torch.jit.ScriptModule):  # whose copies stay in the original's graph
+        for weight, original in zip(twin.parameters(), module.parameters(), strict=True):
+            weight.detach_().requires_grad_(original.requires_grad)
+    return twin
 
 
 @torch.no_grad()

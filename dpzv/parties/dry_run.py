@@ -50,7 +50,8 @@ def try_encoder(
                 if method:
                     raise
                 warn("%s It stays at its start, so no encoder is trained.", error)
-                encoder.requires_grad_(False)
+                for weight in encoder.parameters():
+                    weight.requires_grad_(False)
                 trains = False
         if random:
             warn("%s %s. Until then, scores change from call to call.", role, _RANDOM)

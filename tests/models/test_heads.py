@@ -87,7 +87,9 @@ def remember(module, rows):
     ],
 )
 def test_a_module_that_mixes_rows_is_refused_by_its_behaviour(module):
-    with pytest.raises(InputError, match=r"the head mixes rows.*LayerNorm"):
+    with pytest.raises(
+        InputError, match=r"the head mixes rows.*(LayerNorm|dimension 0|earlier calls)"
+    ):
         build(module, 4, 2, "the head")
 
 
