@@ -39,37 +39,36 @@ def label_values(
 
 
 def with_caller_types(
-    scores: "DataFrame", config: Config, tables: Mapping[str, Any], record: Mapping[str, Any]
+    scores: "DataFrame",
+    missing_ids: Mapping[str, Sequence[str]],
+    config: Config,
+    tables: Mapping[str, Any],
+    record: Mapping[str, Any],
 ) -> "DataFrame":
-    """`scores` starts with its ID columns. `record` is the server's `run.json`."""
-    typed = scores.copy()
+    """`missing_ids` has the ID columns of the unscored rows. `record` is the server's run.json."""
+    from pandas import DataFrame
+
+    typed, names, lacking = scores.copy(), list(missing_ids), DataFrame(missing_ids)
     if classes := record["setup"]["task"]["classes"]:
         values = map(_from_json, record.get("label_values") or _parsed(classes))
         typed["prediction"] = scores["prediction"].map(dict(zip(classes, values, strict=True)))
-    names = list(scores.columns[: len(config.server.id_columns)])
     parties = [party for party in (SERVER, *config.client_names) if party in tables]
     found = (_typed_columns(tables[party], config.party(party).id_columns) for party in parties)
-    originals = [_by_id(frame) for frame in found if frame is not None]
-    missing = scores.attrs["missing"]
+    originals = [_by_key(ids) for ids in found if ids is not None and ids.shape[1] == len(names)]
     if originals:  # every party has every scored row, so the first one's types will do
-        ids = originals[0].loc[_by_id(scores[names]).index].reset_index(drop=True)
+        ids = originals[0].loc[_by_key(scores[names]).index].reset_index(drop=True)
         for name, (_, column) in zip(names, ids.items(), strict=True):
             typed[name] = column
-        own = {each: each for each in missing}
-        for frame in reversed(originals):
-            rows = frame[frame.index.isin(list(missing))]
-            own |= {id_: _one(cells) for id_, *cells in rows.itertuples(name=None)}
+        unscored = _rows(_by_key(lacking)) if len(lacking) else {}
+        for ids in reversed(originals):
+            unscored |= _rows(ids[ids.index.isin(list(unscored))])
     else:
-        from dpzv.data.tables.ids import split_id
-
-        lacking = [split_id(id_, len(names)) for id_ in missing]
-        for place, name in enumerate(names):
-            cells = _parsed([*scores[name], *(row[place] for row in lacking)])
-            typed[name] = cells[: len(scores)]
-            for row, cell in zip(lacking, cells[len(scores) :], strict=True):
-                row[place] = cell
-        own = dict(zip(missing, map(_one, lacking), strict=True))
-    typed.attrs["missing"] = {own[id_]: parties for id_, parties in missing.items()}
+        for name in names:
+            cells = _parsed([*scores[name], *lacking[name]])
+            typed[name], lacking[name] = cells[: len(scores)], cells[len(scores) :]
+        unscored = _rows(lacking)
+    lackers = scores.attrs["missing"].values()
+    typed.attrs["missing"] = dict(zip(unscored.values(), lackers, strict=True))
     return typed
 
 
@@ -97,19 +96,23 @@ def _typed_columns(source: Any, names: Sequence[str]) -> "DataFrame | None":
     return pandas.DataFrame({key: columns[key].reset_index(drop=True) for key in keys})
 
 
-def _by_id(ids: "DataFrame") -> "DataFrame":
-    """These ID columns, indexed by the text under which a run knows each row."""
+def _by_key(ids: "DataFrame") -> "DataFrame":
+    """These ID columns, indexed by the key under which a run knows each row."""
     from dpzv.data.tables import read_table
+    from dpzv.data.tabular import TableHolding
 
     names = [f"id{place}" for place in range(ids.shape[1])]
     blank = ids.isna() | ids.astype(str).map(lambda cell: not str(cell).strip())
     rows = ids[~blank.all(axis=1)].drop_duplicates().set_axis(names, axis=1)
     table = read_table(SERVER, rows.assign(place=range(len(rows))), names)
-    return rows.iloc[[int(place) for place in table.texts("place")]].set_axis(table.ids)
+    places = [int(place) for place in table.texts("place")]
+    return rows.iloc[places].set_axis(TableHolding([table]).keys)
 
 
-def _one(cells: Sequence[Any]) -> Any:
-    return cells[0] if len(cells) == 1 else tuple(cells)
+def _rows(ids: "DataFrame") -> dict[Any, Any]:
+    """Each row's ID by its index. An ID of several columns is a tuple."""
+    rows = ids.itertuples(name=None)
+    return {index: cells[0] if len(cells) == 1 else tuple(cells) for index, *cells in rows}
 
 
 def _parsed(texts: Sequence[str]) -> list[Any]:
