@@ -91,9 +91,9 @@ class Method(ABC):
         """About how many float32 entries a client's step holds at once, at least."""
         return 4 * rows * self.link.width
 
+    @abstractmethod
     def server_entries(self, rows: int) -> int:
         """The same for `answer`, whose clipping and noise are in float64."""
-        return 8 * rows * self.link.width
 
     @abstractmethod
     def answer(

@@ -83,6 +83,9 @@ class Vafl(Method):
     def reply_size(self, rows: int) -> int:
         return rows * self.link.width
 
+    def server_entries(self, rows: int) -> int:
+        return 11 * rows * self.link.width
+
     def answer(
         self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
     ) -> Tensor:

@@ -37,12 +37,12 @@ def client_needs(
             yield Need("the noise on its uploads", _WIDTH, 12 * entries, 24 * entries)
     if method is None:
         return
-    entries, directions = _upload_entries(method, batch), method.link.directions
+    entries = _upload_entries(method, batch)
     yield Need("a training step", _STEP, 12 * weights + 4 * entries, 3 * wire * entries)
     if math.isfinite(config.upload.epsilon):
         yield Need("the noise on its uploads", _STEP, 16 * entries, 24 * entries)
     working = method.client_entries(batch, weights)
-    yield Need(f"a training step of {directions:,} directions", _STEP, 4 * (weights + working))
+    yield Need("a training step", _STEP, 4 * (weights + working))
 
 
 def require_server_memory(config: Config, setup: Setup, local: bool) -> None:
@@ -69,25 +69,36 @@ def _server_needs(config: Config, setup: Setup, with_clients: bool) -> Iterator[
     def stages() -> Iterator[Need]:
         uploads = [counts.train * offer.width for offer in setup.offers.values()]
         yield Need("the clients' embeddings", _WIDTH, 8 * max(uploads), in_flight(uploads))
-        refit = refit_bytes(counts.train, inputs, outputs)
-        yield Need("the refit head", _WIDTH, refit)
-        sample = round(counts.train * plan.head_rate)
-        zeroth_order = method_class(terms.method).zeroth_order_head
+        yield Need("the refit head", _WIDTH, refit_bytes(counts.train, inputs, outputs))
+        batch = plan.schedule.largest_batch if plan.schedule.steps else 0
+        methods = {name: terms.method_for(name, offer) for name, offer in setup.offers.items()}
+        # The head trains inside the clients' steps, while their messages and rows wait.
+        block = 4 * batch * inputs
+        messages = in_flight([_upload_entries(method, batch) for method in methods.values()])
+        reply = 4 * max(method.server_entries(batch) for method in methods.values())
+        yield Need("a training step", _STEP, 2 * block + reply, messages)
+        if with_clients and plan.schedule.steps > 1:
+            sizes = {name: offer.features * offer.width for name, offer in setup.offers.items()}
+            working = max(methods[name].client_entries(batch, sizes[name]) for name in methods)
+            yield Need("a training step", _STEP, 4 * working, messages)
         # Gradients are clipped and summed in float64.
-        per_row = 8 * (inputs + hidden) if zeroth_order else 32 * (inputs + hidden)
-        yield Need("a step of the head", f"head.batch_size, {head_keys}", sample * per_row)
-        noisy = plan.head.std and not zeroth_order
-        yield Need("the head's gradient", head_keys, 16 * weights, 16 * weights if noisy else 0)
-        if plan.schedule.steps:
-            batch = plan.schedule.largest_batch
-            methods = [terms.method_for(name, offer) for name, offer in setup.offers.items()]
-            head = 4 * batch * inputs + 12 * batch * max(inputs, hidden)
-            reply = 4 * batch * inputs + 4 * max(m.server_entries(batch) for m in methods)
-            keys = f"train.batch_size, {head_keys}" if head > reply else _STEP
-            messages = in_flight([_upload_entries(method, batch) for method in methods])
-            yield Need(
-                "a training step", _STEP if messages > head else keys, max(head, reply), messages
-            )
+        zeroth_order = method_class(terms.method).zeroth_order_head
+        per_row = 8 * (inputs + hidden) if zeroth_order else 32 * inputs + 40 * hidden
+        sample = round(counts.train * plan.head_rate)
+        noise = 24 * weights if plan.head.std and not zeroth_order else 0
+        for purpose, keys, size, host in (
+            (
+                "the head's pass over a batch",
+                "train.batch_size",
+                12 * batch * max(inputs, hidden),
+                0,
+            ),
+            ("a step of the head", "head.batch_size", sample * per_row, 0),
+            ("the head's gradient", "", 16 * weights, noise),
+        ):
+            named = f"{keys}{', ' if hidden else ' or '}{head_keys}" if keys else head_keys
+            named = named if size + host > messages else _STEP
+            yield Need(purpose, named, block + size, host + messages)
 
     return (replace(need, tensors=need.tensors + lasting) for need in stages())
 

@@ -104,7 +104,9 @@ def _by_key(ids: "DataFrame") -> "DataFrame":
     names = [f"id{place}" for place in range(ids.shape[1])]
     blank = ids.isna() | ids.astype(str).map(lambda cell: not str(cell).strip())
     rows = ids[~blank.all(axis=1)].drop_duplicates().set_axis(names, axis=1)
-    table = read_table(SERVER, rows.assign(place=range(len(rows))), names)
+    table = read_table(
+        SERVER, rows.assign(place=range(len(rows))), names if names[1:] else names[0]
+    )
     places = [int(place) for place in table.texts("place")]
     return rows.iloc[places].set_axis(TableHolding([table]).keys)
 
