@@ -176,7 +176,7 @@ class Client:
             )
         self._log.info("%s of its %s rows are common to all", len(rows), len(self.holding.keys))
         preprocessing, matrix = self._encode(rows, counts)
-        encoder, width = self._spec.build(matrix.shape[1])
+        encoder, width = self._spec.prepare(self._config, counts, matrix.shape[1], preprocessing.fitted, self._device)
         linear = isinstance(encoder, LinearEncoder)
         init = self._config.model.init
         if init == "pca" and not (linear or isinstance(encoder, DeepEncoder)):

@@ -192,7 +192,7 @@ class Server(Reception):
         assert self.aligned is not None
         alignment, own = self.aligned.alignment, self.aligned.features.shape[1]
         fitted = alignment.preprocessing.fitted
-        setup = draw_up(self._config, alignment.counts, self._task, self._offers, own, fitted)
+        setup = draw_up(self._config, alignment.counts, self._task, self._offers, own, fitted, self._local)
         if setup.method_reason:
             log.warning("%s", setup.method_reason)
         if self._begin is not None:
