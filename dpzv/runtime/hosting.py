@@ -58,7 +58,7 @@ def attend(
     tick: Callable[[], None] = lambda: None,
     go_on_without: Callable[[str], bool] = lambda client: False,
 ) -> None:
-    """Return once no client is awaited. One that is silent for `timeout` seconds is gone."""
+    """Return once no client is awaited. One without progress for `timeout` seconds is gone."""
     while True:
         with hub.lock:
             if hub.failure is not None:
@@ -68,12 +68,13 @@ def attend(
             for client in awaited:
                 if hub.silence(client) <= timeout:
                     continue
-                why = (
-                    f"client {client!r} has not been heard from for {timeout:g} s (network.timeout)"
-                )
+                deadline = hub.deadlines[client]
+                fault = "made no progress" if deadline.heard else "not been heard from"
+                why = f"client {client!r} has {fault} for {timeout:g} s (network.timeout)"
                 if not go_on_without(client):
                     again = "with --resume" if reception.purpose == "train" else "again"
                     raise ClientGone(f"{why}. Once it is back, start every party {again}.")
+                deadline.expired = True
                 log.warning("%s. The others go on with its last embeddings.", why)
                 hub.lock.notify_all()
             tick()

@@ -10,6 +10,7 @@ from dpzv.errors import InputError
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 NAME_KEY = "dpzv-client"
+NOTICES_KEY = "dpzv-notices"  # set by a client that understands `codec.WAIT_NOTICE`
 
 _PING_SECONDS, _PONG_SECONDS = 10, 20
 DEAD_LINK_SECONDS = _PING_SECONDS + _PONG_SECONDS

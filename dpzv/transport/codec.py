@@ -15,6 +15,9 @@ from dpzv.transport import wire_pb2 as wire
 _SERVICE = wire.DESCRIPTOR.services_by_name["Federation"]
 SERVICE, METHOD = _SERVICE.full_name, _SERVICE.methods[0].name
 
+# Ahead of an answer: it depends on another client, which has made progress.
+WAIT_NOTICE = wire.Frame(kind="wait").SerializeToString()
+
 FRAME_DATA = 2**20
 _FRAME_HEADER = 16  # at most, around the data of a frame that holds nothing else
 _MOST_FIELD_CHARACTERS = 2**20
@@ -39,7 +42,7 @@ def encode(message: Message) -> list[bytes]:
     head = wire.Frame(kind=message.kind, step=message.step)
     if message.fields:
         head.fields = json.dumps(message.fields, separators=(",", ":"))
-    parts = []
+    parts: list[Tensor] = []
     for name, tensor in message.tensors.items():
         if tensor.is_floating_point():
             encoding = _ENCODINGS[message.precision]
@@ -51,11 +54,10 @@ def encode(message: Message) -> list[bytes]:
             )
         head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
         if tensor.numel():
-            parts += [_octets(part) for part in _pack(tensor, encoding)]
-    data = b"".join(parts)
-    head.data = data[:FRAME_DATA]
-    starts = range(FRAME_DATA, len(data), FRAME_DATA)
-    rest = (wire.Frame(data=data[start : start + FRAME_DATA]) for start in starts)
+            parts += _pack(tensor, encoding)
+    chunks = _chunks(parts)
+    head.data = next(chunks, b"")
+    rest = (wire.Frame(data=chunk) for chunk in chunks)
     return [head.SerializeToString(), *(frame.SerializeToString() for frame in rest)]
 
 
@@ -140,8 +142,19 @@ def _size(encoding: wire.Tensor.Encoding, shape: tuple[int, ...]) -> int:
     return scales + entries * _TYPES[encoding].itemsize
 
 
-def _octets(tensor: Tensor) -> bytes:
-    return tensor.numpy(force=True).tobytes()
+def _chunks(tensors: list[Tensor]) -> Iterator[bytes]:
+    """Their bytes, a frame's worth at a time, so that the frames are the only whole copy."""
+    chunk = b""
+    for tensor in tensors:
+        octets = tensor.numpy(force=True).ravel().view("uint8")
+        while len(octets):
+            room = FRAME_DATA - len(chunk)
+            chunk, octets = chunk + octets[:room].tobytes(), octets[room:]
+            if len(chunk) == FRAME_DATA:
+                yield chunk
+                chunk = b""
+    if chunk:
+        yield chunk
 
 
 def _pack(tensor: Tensor, encoding: wire.Tensor.Encoding) -> list[Tensor]:

@@ -1,27 +1,37 @@
 """The gRPC client: one stream, which it opens again with back-off whenever the link is lost."""
 
 import logging
+import math
 import queue
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from dpzv.errors import DpzvError, InputError, RunError
 from dpzv.parties.messages import Caller, Message, ProtocolError
+from dpzv.text import printable
 from dpzv.transport import codec
-from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, Address
+from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, NOTICES_KEY, Address
+from dpzv.transport.deadlines import Direction, Progress
 from dpzv.transport.tls import Identity, diagnose
 
 import grpc  # isort: skip  (after `channel`, which quietens it)
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _LONGEST_REASON = 600
+_PROBE_INTERVAL = 10.0
+_SHORTEST_PROBE, _LONGEST_PROBE = 3.0, 20.0
 
 
 class LinkLost(RunError):
     pass
+
+
+class NoAnswer(LinkLost):
+    """The server is up, and neither answers nor says that another client makes progress."""
 
 
 class NameInUse(InputError):
@@ -35,41 +45,59 @@ class ServerStopped(RunError):
 
 
 class Stream:
-    """One connection. It ends if an answer is due and no frame moves for `patience` seconds."""
+    """One connection, which has two deadlines while an answer is due.
+
+    It ends once the server's process has shown no sign of life for `timeout` seconds, or once
+    nothing has moved for `patience` seconds. `progress` is what earlier connections achieved.
+    """
 
     def __init__(
-        self, address: Address, name: str, identity: Identity | None, patience: float
+        self,
+        address: Address,
+        name: str,
+        identity: Identity | None,
+        patience: float,
+        timeout: float = math.inf,
+        progress: Progress | None = None,
     ) -> None:
-        options = [*KEEPALIVE, ("grpc.use_local_subchannel_pool", 1)]
-        if address.is_loopback:
-            options.append(("grpc.enable_http_proxy", 0))
-        if identity is None:
-            self._channel = grpc.insecure_channel(str(address), options)
-        else:
-            secret = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.chain)
-            self._channel = grpc.secure_channel(str(address), secret, options)
-        self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self.timeout = timeout
+        self.advanced = False  # beyond `progress`
+        self._progress = progress or Progress()
+        self._address, self._identity = address, identity
+        self._channel = _connect(address, identity)
+        self._outbox: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
+        self._moved = self._probed = time.monotonic()
+        self._asking = False
+        self._overdue: LinkLost | None = None
         method = self._channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
-        self._moved, self._asking = time.monotonic(), False
-        self._call = method(self._timed(iter(self._outbox.get, None)), metadata=[(NAME_KEY, name)])
-        self._inbox = self._timed(self._call)
+        requests = (self._timed("up", iter(frames)) for frames in iter(self._outbox.get, None))
+        metadata = [(NAME_KEY, name), (NOTICES_KEY, "1")]
+        self._call = method(chain.from_iterable(requests), metadata=metadata)
         self._closed = threading.Event()
         threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
 
+    @property
+    def silence(self) -> float:
+        """Seconds since the latest request, or since a later sign of life from the server."""
+        return time.monotonic() - max(self._moved, self._probed)
+
     def ask(self, request: Message, limit: Callable[[str], int]) -> Message:
+        self._outbox.put(codec.encode(request))
         self._moved, self._asking = time.monotonic(), True
-        for frame in codec.encode(request):
-            self._outbox.put(frame)
         try:
-            answer = codec.decode(next(self._inbox), self._inbox, limit)
+            while (first := next(self._call)) == codec.WAIT_NOTICE:
+                self._moved, self.advanced = time.monotonic(), True
+            frames = self._timed("down", chain([first], self._call))
+            answer = codec.decode(next(frames), frames, limit)
         except StopIteration:
             raise LinkLost("the server closed the stream") from None
         except grpc.RpcError as error:
-            raise _translate(error) from None
+            raise self._overdue or _translate(error) from None
         finally:
             self._asking = False
         if (answer.kind, answer.step) != (request.kind, request.step):
             raise ProtocolError(f"the server answered a {request.kind!r} message out of turn")
+        self.advanced |= self._progress.answered(request)
         return answer
 
     def close(self) -> None:
@@ -78,13 +106,42 @@ class Stream:
         self._channel.close()
 
     def _watch(self, patience: float) -> None:
-        while not self._closed.wait(min(patience / 4, 1.0)):
-            if self._asking and time.monotonic() - self._moved > patience:
-                self._call.cancel()
+        while self._overdue is None:
+            if self._closed.wait(min(patience / 4, 0.25)):
+                return
+            if not self._asking:
+                continue
+            if (waited := time.monotonic() - self._moved) > patience:
+                self._overdue = NoAnswer(f"has had no answer for {waited:.1f} s")
+            elif self.silence > min(self.timeout / 2, _PROBE_INTERVAL):
+                self._probe()
+        self._call.cancel()
 
-    def _timed(self, frames: Iterable[bytes]) -> Iterator[bytes]:
+    def _probe(self) -> None:
+        """Open a second connection, which does not queue behind this one's data.
+
+        gRPC's own threads accept it, so a busy server does, and a paused one does not.
+        """
+        seconds = min(max(self.timeout - self.silence, _SHORTEST_PROBE), _LONGEST_PROBE)
+        with _connect(self._address, self._identity) as channel:
+            ready = grpc.channel_ready_future(channel)
+            try:
+                ready.result(seconds)
+                self._probed = time.monotonic()
+            except grpc.FutureTimeoutError:
+                ready.cancel()
+                if self._asking and self.silence > self.timeout:
+                    self._overdue = LinkLost("it does not respond, as if paused or cut off")
+            time.sleep(0.3)  # gRPC's watcher raises if the channel closes within its 0.2 s poll
+
+    def _timed(self, direction: Direction, frames: Iterator[bytes]) -> Iterator[bytes]:
+        """Pass on the frames of one message. Only a full frame's worth of bytes is movement."""
+        size, own = 0, Progress()
         for frame in frames:
-            self._moved = time.monotonic()
+            size += len(frame)
+            if own.carried(direction, size):
+                self._moved = time.monotonic()
+                self.advanced |= self._progress.carried(direction, size)
             yield frame
 
 
@@ -102,12 +159,13 @@ def dial(
     Once `done` is true, a lost link no longer matters.
     """
     log = logging.getLogger(f"dpzv.{caller.name}")
-    answered: dict[str, int] = {}  # the latest step of each kind of message
+    progress, reached = Progress(), False
     pause, offline, nameless, suspicion, told = _FIRST_PAUSE, 0.0, 0.0, None, False
     while True:
-        opened, before, greeted = time.monotonic(), dict(answered), False
-        # The server may itself wait `timeout` for another client before it answers this one.
-        stream = Stream(address, caller.name, identity, 2 * timeout + 5)
+        opened, greeted = time.monotonic(), False
+        stream = Stream(
+            address, caller.name, identity, _patience(timeout), timeout - offline, progress
+        )
         try:
             conversation = caller.converse()
             request = next(conversation)
@@ -115,13 +173,19 @@ def dial(
                 answer = stream.ask(request, caller.limit)
                 if not greeted:
                     log.info("connected to the server at %s", address)
-                greeted, answered[answer.kind] = True, answer.step
+                    greeted, stream.timeout = True, timeout
                 request = conversation.send(answer)
         except StopIteration:
             return
         except (LinkLost, NameInUse) as error:
             if done():
                 return
+            if isinstance(error, NoAnswer):
+                raise RunError(
+                    f"client {caller.name!r} {error}, though the server at {address} is up. See "
+                    "the server's log. If it needs so long, raise network.timeout. Then start this "
+                    "client again, with --resume if it was training."
+                ) from None
             # The server drops a dead link in time. One that outlasts that is another client's.
             if isinstance(error, NameInUse) and (
                 not returning or min(timeout, 2 * DEAD_LINK_SECONDS) < nameless
@@ -130,35 +194,63 @@ def dial(
             problem = error
         finally:
             stream.close()
+        lasted = time.monotonic() - opened
+        # Only progress renews the deadline, so a link that always breaks at one place ends.
+        if stream.advanced:
+            pause, offline, reached = _FIRST_PAUSE, stream.silence, False
+        else:
+            offline, reached = offline + lasted, reached or greeted
+        ended = time.monotonic()
         if greeted:
-            opened, returning, nameless, suspicion, told = time.monotonic(), True, 0.0, None, False
-            # Only progress renews the deadline, so a link that always breaks at one place ends.
-            if answered != before:
-                pause, offline = _FIRST_PAUSE, 0.0
-        elif isinstance(problem, LinkLost):
+            returning, nameless, suspicion, told = True, 0.0, None, False
+        elif isinstance(problem, NameInUse):
+            nameless += lasted
+        elif lasted > min(max(timeout, _SHORTEST_PROBE), DEAD_LINK_SECONDS / 2):
             # A link that hung may have reached the server, which then holds this client's name.
-            returning |= time.monotonic() - opened > DEAD_LINK_SECONDS / 2
+            returning = True
+        else:
             # A server that is just dying can mimic a TLS fault once, so it must show twice.
             earlier, suspicion = suspicion, diagnose(address, identity)
             if suspicion is not None and suspicion == earlier:
                 raise InputError(f"client {caller.name!r}: {suspicion}")
         if offline > timeout and isinstance(problem, LinkLost):
             raise RunError(
-                f"client {caller.name!r} has not reached the server at {address} for {timeout:g} s "
-                f"(network.timeout): {problem}. Once the server is up, start this client again, "
-                "with --resume if it was training."
+                f"client {caller.name!r} has not reached the server at {address}"
+                f"{', or has got no further with it,' * reached} for {timeout:g} s "
+                f"(network.timeout), and gave up after {offline + time.monotonic() - ended:.1f} s: "
+                f"{problem}. Once the server is up, start this client again, with --resume if it "
+                "was training."
             )
         if not told:
             log.info("no link to the server at %s; trying for %g s: %s", address, timeout, problem)
         told = True
         time.sleep(pause * random.uniform(0.5, 1.0))
-        pause, spent = min(2 * pause, _LONGEST_PAUSE), time.monotonic() - opened
+        pause, spent = min(2 * pause, _LONGEST_PAUSE), time.monotonic() - ended
         offline += spent
         nameless += spent * isinstance(problem, NameInUse)
 
 
+def _patience(timeout: float) -> float:
+    """How long a server that is up may say nothing.
+
+    One without notices may wait `timeout` for each of another client's four opening messages.
+    """
+    return 4 * timeout + 10
+
+
+def _connect(address: Address, identity: Identity | None) -> grpc.Channel:
+    options = [*KEEPALIVE, ("grpc.use_local_subchannel_pool", 1)]
+    if address.is_loopback:
+        options.append(("grpc.enable_http_proxy", 0))
+    if identity is None:
+        return grpc.insecure_channel(str(address), options)
+    secret = grpc.ssl_channel_credentials(identity.authority, identity.key, identity.chain)
+    return grpc.secure_channel(str(address), secret, options)
+
+
 def _translate(error: Any) -> DpzvError:
-    code, reason = error.code().name, str(error.details())[:_LONGEST_REASON]
+    code = error.code().name
+    reason = printable(str(error.details())[:_LONGEST_REASON]).replace("\n", " ")
     if code == "ABORTED":
         return ServerStopped(f"the server ended the run: {reason}")
     kinds = {

@@ -1,4 +1,5 @@
 import math
+import tracemalloc
 
 import pytest
 import torch
@@ -49,6 +50,16 @@ def test_one_row_never_changes_how_another_is_coded(precision, wild):
     changed = torch.cat([rows[:3], torch.full((1, 5), wild)])
     assert torch.equal(through(changed, precision)[:3], through(rows, precision)[:3])
     assert math.isfinite(wild) or not through(changed, precision)[3].isfinite().any()
+
+
+def test_encoding_copies_the_data_once():
+    words = torch.zeros(2**21, dtype=torch.uint64)  # 16 MiB
+    tracemalloc.start()
+    frames = codec.encode(Message("sums", tensors={"a": words, "b": words}))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(frames) == 32
+    assert peak < 40 * 2**20
 
 
 def test_shapes_are_refused_before_their_data_is_read():

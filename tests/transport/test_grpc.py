@@ -103,6 +103,7 @@ def test_an_unknown_name_is_refused():
         call(server.address, name="shop")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("returning", [False, True])
 def test_a_second_live_client_of_a_name_is_refused(returning):
     with serving(Echo()) as server:
@@ -143,6 +144,7 @@ def test_a_stream_ends_if_no_answer_ever_comes():
         stream.close()
 
 
+@pytest.mark.slow
 def test_a_link_survives_idling_and_a_long_step_under_frequent_pings(monkeypatch):
     often = {**dict(hub.KEEPALIVE), "grpc.keepalive_time_ms": 100}
     for module in "hub", "dialer":
