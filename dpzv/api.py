@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from dpzv.config import Config
-    from dpzv.runtime.sources import Supplied
+    from dpzv.vertical.inputs import InMemoryInputs
 
 Location: TypeAlias = str | PathLike[str]
 Table: TypeAlias = "DataFrame | Location"
@@ -30,7 +30,7 @@ def simulate(
     """
     from dpzv import arguments
     from dpzv.config import load_config
-    from dpzv.runtime import simulation
+    from dpzv.vertical import simulation
 
     loaded = load_config(arguments.path(config, "config", "run.toml"), arguments.settings(settings))
     return simulation.simulate(loaded, arguments.path(out, "out", "run"), bool(resume))
@@ -55,9 +55,9 @@ def train(
     which is copied, or a function from (inputs, outputs) to one.
     """
     from dpzv import arguments
-    from dpzv.runtime.local import run_locally
-    from dpzv.runtime.progress import ignore
-    from dpzv.runtime.simulation import admit
+    from dpzv.runs.progress import ignore
+    from dpzv.vertical.in_memory import run_locally
+    from dpzv.vertical.simulation import admit
 
     config, supplied = _describe(server, clients, label, id, epsilon, settings, modules)
     folder, resume = arguments.path(out, "out", "run"), bool(resume)
@@ -76,7 +76,7 @@ def check(
     modules: Mapping[str, Module] | None = None,
 ) -> dict[str, Any]:
     """What `train` would do with these arguments: rows, columns and plan. Spends no budget."""
-    from dpzv.runtime.checking import check_all
+    from dpzv.vertical.checking import check_all
 
     return check_all(*_describe(server, clients, label, id, epsilon, settings, modules))
 
@@ -99,13 +99,13 @@ def predict(
 
     from dpzv import arguments, storage
     from dpzv.config import SERVER
-    from dpzv.runtime.caller_types import with_caller_types
-    from dpzv.runtime.folder import RUN_FILE, stored_config
-    from dpzv.runtime.prediction import predict_locally
-    from dpzv.runtime.sources import Supplied
+    from dpzv.runs.directory import RUN_FILE, stored_config
+    from dpzv.vertical.caller_types import with_caller_types
+    from dpzv.vertical.inputs import InMemoryInputs
+    from dpzv.vertical.prediction import predict_locally
 
     folder = arguments.path(run, "run", "run")
-    supplied = Supplied(arguments.tables(tables, "tables"), arguments.modules(modules))
+    supplied = InMemoryInputs(arguments.tables(tables, "tables"), arguments.modules(modules))
     config = stored_config(folder, arguments.settings(settings))
     scored = predict_locally(config, folder, arguments.plain(head, "head"), supplied)
     frame = DataFrame(scored.columns)
@@ -124,10 +124,10 @@ def _describe(
     epsilon: float,
     settings: Mapping[str, Any] | None,
     modules: Mapping[str, Module] | None,
-) -> tuple["Config", "Supplied"]:
+) -> tuple["Config", "InMemoryInputs"]:
     from dpzv import arguments
     from dpzv.config import SERVER, build_config
-    from dpzv.runtime.sources import Supplied
+    from dpzv.vertical.inputs import InMemoryInputs
 
     partners = arguments.tables(clients, "clients")
     tables = {SERVER: arguments.table(server, "server"), **partners}
@@ -140,4 +140,4 @@ def _describe(
         "clients": {name: {"id": ids[name]} for name in partners},
     }
     config = build_config(tree, arguments.settings(settings), "the arguments")
-    return config, Supplied(tables, own)
+    return config, InMemoryInputs(tables, own)

@@ -8,8 +8,8 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
+from dpzv.audits.vertical import audit_vertical
 from dpzv.config import parse_settings
-from dpzv.experiments.audit.vertical import audit_vertical
 from dpzv.privacy.randomness import SecretRandom
 
 _normal = SecretRandom.normal

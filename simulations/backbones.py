@@ -18,8 +18,8 @@ from tune import MARGIN, no_refit
 import dpzv
 from dpzv.config import parse_settings
 from dpzv.privacy import accounting
-from dpzv.runtime import backbones, datasets
-from dpzv.runtime.server import ServerRun
+from dpzv.vertical import backbones, datasets
+from dpzv.vertical.server import ServerRun
 
 FOUND = Path(__file__).with_suffix(".json")
 SEEDS = (0, 1, 2)
@@ -51,7 +51,7 @@ def run(config, settings):
 
 def search(config, settings, best, knobs):
     def score(trial):
-        with mock.patch("dpzv.runtime.result.fit_refit", no_refit):
+        with mock.patch("dpzv.vertical.result.fit_refit", no_refit):
             accuracy = run(config, settings | trial)["validation"]["accuracy"]
         print(f"  {trial}: {accuracy:.4f}", flush=True)
         return accuracy

@@ -17,12 +17,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from dpzv import storage
 from dpzv.cli.terminal import say_table
 from dpzv.config import SERVER, load_config
-from dpzv.parties.client import Enrolment
-from dpzv.parties.encoder import initialise
 from dpzv.privacy import accounting
 from dpzv.privacy.plan import Event
-from dpzv.runtime.client import make_client
-from dpzv.runtime.sources import Supplied
+from dpzv.vertical.client import make_client
+from dpzv.vertical.inputs import InMemoryInputs
+from dpzv.vertical.open.client import ClientManifest
+from dpzv.vertical.open.encoder import initialise
 from simulations.federation import Processes, local_scores, score, spread, workspace, write_tables
 
 # CRC-32 of the rest, stream, index, number of float32 values.
@@ -64,10 +64,10 @@ def read_releases(folder, streams):
 
 def rebuild_encoder(config, folder, replies):
     """The weights that the start, the secret seed and each logged reply, applied once, give."""
-    enrolment = Enrolment.model_validate(
+    enrolment = ClientManifest.model_validate(
         storage.read_checked_json(folder / "run.json")["enrolment"]
     )
-    client = make_client(load_config(config), folder.name, Supplied(), False, None)
+    client = make_client(load_config(config), folder.name, InMemoryInputs(), False, None)
     training = client.resume(enrolment, storage.read_checked_json(folder / "rows.json")["keys"])
     rows = training.features[: enrolment.terms.counts.train].cpu().numpy()
     initialise(training.encoder, rows, False, enrolment.terms.start_gain)

@@ -17,9 +17,9 @@ import tomli_w
 import torch
 
 from dpzv.config import SERVER, load_config
-from dpzv.runtime.process import interruptible
-from dpzv.runtime.simulation import simulate
+from dpzv.runs.process import interruptible
 from dpzv.transport.certificates import issue
+from dpzv.vertical.simulation import simulate
 
 LOOPBACK = "127.0.0.1"
 COLUMNS = 10

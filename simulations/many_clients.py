@@ -9,9 +9,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dpzv.cli.terminal import say_table
 from dpzv.config import SERVER, load_config
-from dpzv.runtime.deployment import Endpoint, join
 from dpzv.transport.channel import Address
 from dpzv.transport.tls import Identity
+from dpzv.vertical.deployment import Endpoint, join
 from simulations.federation import Processes, score, workspace, write_tables
 
 
@@ -25,13 +25,13 @@ def run_many(folder, clients, rows, steps, threads=False):
             parties.start(party, *plain)
         loaded = load_config(config, {"data.matching": "plain", "network.timeout": 120})
 
-        def attend(name):
+        def wait_for_clients(name):
             identity = Identity.load(folder / "certs" / name, name)
             endpoint = Endpoint(Address.parse(parties.address), identity)
             join(loaded, name, parties.out(name), endpoint, resume=False)
 
         parties.until(lambda: "listening on" in parties.log(SERVER), 600)
-        list(pool.map(attend, names if threads else []))
+        list(pool.map(wait_for_clients, names if threads else []))
         return parties.result(1800)
 
 

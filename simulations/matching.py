@@ -4,9 +4,9 @@ import argparse
 import time
 
 from dpzv.cli.terminal import say_table
-from dpzv.data.holding import make_keys
-from dpzv.parties.matching import Matching, send_keys
-from dpzv.parties.messages import BLIND
+from dpzv.data.dataset import make_keys
+from dpzv.transport.messages import BLIND
+from dpzv.vertical.matching import Matching, send_keys
 
 
 def time_matching(count, private):

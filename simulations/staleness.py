@@ -18,9 +18,9 @@ from torch import nn
 from dpzv.cli.terminal import say_table
 from dpzv.config import load_config
 from dpzv.models.encoders import LinearEncoder
-from dpzv.runtime.local import open_parties
-from dpzv.runtime.sources import Supplied
 from dpzv.transport.memory import exchange
+from dpzv.vertical.in_memory import open_parties
+from dpzv.vertical.inputs import InMemoryInputs
 
 CONFIG = Path(__file__).parents[1] / "configs" / "mnist.toml"
 DIRECTIONS = 4
@@ -51,7 +51,10 @@ def curve(settings, modules, seed):
     """The private head's validation loss and accuracy at each evaluation, and the staleness."""
     config = load_config(CONFIG, SETTINGS | settings | {"seed": seed})
     with tempfile.TemporaryDirectory() as out:
-        with open_parties(config, Path(out), supplied=Supplied(modules=modules)) as (run, clients):
+        with open_parties(config, Path(out), supplied=InMemoryInputs(modules=modules)) as (
+            run,
+            clients,
+        ):
             exchange(run, clients, run.traffic, greedy=True)
             staleness = run.finish()["staleness"]
         rows = map(json.loads, Path(out, "server", "metrics.jsonl").read_text().splitlines())

@@ -14,10 +14,11 @@ from unittest import mock
 import torch
 
 import dpzv
+from dpzv.config.methods import OPEN_METHODS
 from dpzv.data import idx
-from dpzv.methods import METHODS, method_class
-from dpzv.methods.base import Tuning
 from dpzv.models.refit import Member, Refit
+from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.base import Tuning
 
 CONFIG = Path(__file__).parents[1] / "configs" / "mnist.toml"
 REGIMES = {"weak": 1.0, "strong": 8.0}
@@ -49,7 +50,7 @@ def score(name, defaults, epsilon):
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(method_class(name), "tuning", tuning),
-        mock.patch("dpzv.runtime.result.fit_refit", no_refit),
+        mock.patch("dpzv.vertical.result.fit_refit", no_refit),
     ):
         return dpzv.simulate(CONFIG, out, settings=settings)["validation"]["accuracy"]
 
@@ -87,7 +88,7 @@ def search(name, regime):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=OPEN_METHODS, default=list(OPEN_METHODS))
     parser.add_argument("--regimes", nargs="+", choices=REGIMES, default=list(REGIMES))
     arguments = parser.parse_args()
     with mock.patch.object(idx, "read_pixels", functools.cache(idx.read_pixels)):

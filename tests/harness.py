@@ -9,12 +9,12 @@ import torch
 from federations import CONFIG, make_frames
 
 from dpzv.config import build_config
-from dpzv.parties.messages import Message
 from dpzv.privacy.schedule import fingerprint
-from dpzv.runtime.local import open_parties
-from dpzv.runtime.sources import Supplied
 from dpzv.transport.memory import exchange
+from dpzv.transport.messages import Message
 from dpzv.transport.traffic import Traffic
+from dpzv.vertical.in_memory import open_parties
+from dpzv.vertical.inputs import InMemoryInputs
 from simulations.tune import no_refit
 
 
@@ -28,7 +28,7 @@ class Rig(ExitStack):
     def __init__(self, out, settings=None, frames=None, modules=None, resume=False):
         super().__init__()
         server, clients = frames or make_frames()
-        supplied = Supplied({"server": server, **clients}, modules or {})
+        supplied = InMemoryInputs({"server": server, **clients}, modules or {})
         self.config = config = build_config(tomllib.loads(CONFIG), settings)
         self.transcript, self.tamper = [], lambda client, message: message
         self.run, clients = self.enter_context(open_parties(config, out, resume, supplied=supplied))
@@ -53,7 +53,7 @@ class Rig(ExitStack):
 
     def finish(self):
         """The result, without the time that a real refit head would take."""
-        with mock.patch("dpzv.runtime.result.fit_refit", no_refit):
+        with mock.patch("dpzv.vertical.result.fit_refit", no_refit):
             return self.run.finish()
 
     def until(self, step, kind="step"):

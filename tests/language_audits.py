@@ -9,9 +9,9 @@ import reviews
 import tiny
 import tomli_w
 
+from dpzv.audits.language import audit_language
 from dpzv.cli import main
 from dpzv.config.loading import overridden
-from dpzv.experiments.audit.language import audit_language
 
 HEADER = "prefix", "secret", "question", "attribute", "held_out"
 SECRETS = [

@@ -5,7 +5,7 @@ import random
 
 import tiny
 
-from dpzv.finetune.config import build_finetune
+from dpzv.finetuning.config import build_finetune
 
 WORDS = {"bad": "terrible", "good": "great"}
 

@@ -16,7 +16,7 @@ from torch import nn
 import dpzv
 from dpzv import arguments
 from dpzv.config import build_config
-from dpzv.runtime.caller_types import label_values, with_caller_types
+from dpzv.vertical.caller_types import label_values, with_caller_types
 
 QUICK = {"head.steps": 1, "privacy.epsilon": np.inf}
 TREE = {"server": {"label": "y"}, "clients": {"c": {}}}

@@ -15,9 +15,9 @@ from dpzv.data.projection import fit_projection
 from dpzv.data.split import Counts
 from dpzv.models.encoders import squash
 from dpzv.models.task import Task
-from dpzv.parties.encoder import EncoderSpec
-from dpzv.parties.recipe import draw_up
-from dpzv.parties.terms import Offer
+from dpzv.vertical.open.encoder import EncoderSpec
+from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.spec import EncoderInfo
 from dpzv.zeroth.directions import Directions, units
 from dpzv.zeroth.estimators import UnitEstimator
 
@@ -50,9 +50,11 @@ def config_with(settings, clients=("c",)):
 
 
 def serve(settings, width=8, clients=("c",), local=False):
-    offer = Offer(width=width, columns=9, features=9, per_unit=True, trainable=True, fitted=False)
+    offer = EncoderInfo(
+        width=width, columns=9, features=9, per_unit=True, trainable=True, fitted=False
+    )
     offers, task = dict.fromkeys(clients, offer), Task(classes=("a", "b"))
-    return draw_up(config_with(settings, clients), COUNTS, task, offers, local=local)
+    return derive_plan(config_with(settings, clients), COUNTS, task, offers, local=local)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The package as a whole: its layers, its stubs, and installing it."""
 
 import ast
+import graphlib
 import json
 import os
 import shutil
@@ -14,11 +15,12 @@ from federations import REPOSITORY
 # A module may import from its own layer and from those after it.
 LAYERS = [
     {"cli", "api", "flower", "__main__", "__init__"},
-    {"experiments", "report"},
-    {"finetune"},
-    {"runtime"},
-    {"transport"},
-    {"parties", "config", "methods"},
+    {"arguments"},
+    {"audits", "sweeps", "benchmarks", "report", "serving"},
+    {"vertical"},
+    {"finetuning"},
+    {"runs"},
+    {"transport", "config"},
     {"zeroth", "privacy", "models", "data"},
     {"storage", "memory", "record", "text", "errors"},
 ]
@@ -56,15 +58,22 @@ def test_imports_point_down_the_layers_only():
     assert [(path, name) for path, part, name in own if DEPTH[name] < DEPTH[part]] == []
 
 
+def test_no_two_parts_of_a_layer_import_each_other():
+    edges = {(part, name.split(".")[1]) for _, part, name in imports() if name[:5] == "dpzv."}
+    graph = {part: {b for a, b in edges if a == part != b} for part in DEPTH}
+    graphlib.TopologicalSorter(graph).prepare()
+    assert "finetuning" not in graph["vertical"]
+
+
 def test_parties_know_no_sockets_and_nothing_pickles():
     found = {(part, name.partition(".")[0]) for _, part, name in imports()}
     assert not {name for _, name in found} & {"pickle", "multiprocessing", "joblib", "shelve"}
-    assert {part for part, name in found if name == "grpc"} == {"transport", "experiments"}
+    assert {part for part, name in found if name == "grpc"} == {"transport", "benchmarks"}
 
 
 def test_help_and_clients_import_nothing_that_they_do_not_need():
     assert not loaded_by("dpzv.cli") & (HEAVY | {"torch", "numpy", "pydantic", "grpc"})
-    assert not loaded_by("dpzv.runtime.client, dpzv.transport.dialer") & HEAVY
+    assert not loaded_by("dpzv.vertical.client, dpzv.transport.dialer") & HEAVY
 
 
 def test_the_stubs_match_the_protocol(tmp_path):

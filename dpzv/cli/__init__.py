@@ -17,7 +17,7 @@ from dpzv.cli import (
     tables,
 )
 from dpzv.errors import DpzvError, RunError
-from dpzv.runtime.process import Interrupted, interruptible
+from dpzv.runs.process import Interrupted, interruptible
 from dpzv.text import printable
 
 app = typer.Typer(

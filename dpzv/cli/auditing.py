@@ -8,7 +8,7 @@ import typer
 from dpzv.cli.options import ConfigPath, Settings
 from dpzv.cli.terminal import announce, live_progress, say, show_logs
 from dpzv.errors import RunError
-from dpzv.runtime.process import Interrupted
+from dpzv.runs.process import Interrupted
 
 
 def audit(
@@ -21,15 +21,15 @@ def audit(
     The audit's own keys are set like any other: --set audit.confidence=0.99, or, for the lower
     bound on ε alone, --set audit.parts=bound.
     """
+    from dpzv.audits.verdict import EXCEEDED
     from dpzv.config.loading import is_finetune, parse_settings, read_toml
-    from dpzv.experiments.audit.verdict import EXCEEDED
 
     show_logs()
     overrides = parse_settings(settings or ())
     if is_finetune(read_toml(config), overrides):
-        from dpzv.experiments.audit.language import audit_language as run_audit
+        from dpzv.audits.language import audit_language as run_audit
     else:
-        from dpzv.experiments.audit.vertical import audit_vertical as run_audit
+        from dpzv.audits.vertical import audit_vertical as run_audit
     try:
         with live_progress() as progress:
             document = run_audit(config, overrides, out, announce, progress)

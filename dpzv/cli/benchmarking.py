@@ -10,7 +10,6 @@ import typer
 from dpzv.cli.options import Settings, read_config
 from dpzv.cli.terminal import announce, say, say_table, show_logs
 from dpzv.errors import InputError
-from dpzv.methods import METHODS
 
 
 class What(StrEnum):
@@ -42,42 +41,44 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 3,
 ) -> None:
     """Measure memory, communication, speed, or the cost of per-row clipping."""
+    from dpzv.benchmarks.runs import DEFAULT_CONFIG, Bench
     from dpzv.config import build_config, parse_settings
-    from dpzv.experiments.bench.runs import DEFAULT_CONFIG, Bench
 
     if not (0 < target <= 1 and 0 < bandwidth < math.inf and 0 <= round_trip < math.inf):
         raise InputError("--target must lie in (0, 1], --bandwidth above 0, --round-trip from 0")
-    for name in set(method or ()) - METHODS.keys():
-        raise InputError(f"--method must be one of {', '.join(METHODS)} (got {name!r})")
+    from dpzv.config.methods import OPEN_METHODS
+
+    for name in set(method or ()) - OPEN_METHODS.keys():
+        raise InputError(f"--method must be one of {', '.join(OPEN_METHODS)} (got {name!r})")
     show_logs()
     overrides = parse_settings(settings or ())
     if what == What.CLIPPING:
         if config is None:
             raise InputError("bench clipping needs --config, with a config for `dpzv finetune`")
-        from dpzv.experiments.bench.clipping import measure_clipping
+        from dpzv.benchmarks.clipping import measure_clipping
 
         _show(measure_clipping(config, overrides, out, announce, repeats), out)
         return
     loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
     runs = Bench(loaded, out, announce)
     if what == What.MEMORY and loaded.has_backbone:
-        from dpzv.experiments.bench.backbones import measure_backbone
+        from dpzv.benchmarks.backbones import measure_backbone
 
         document = measure_backbone(runs, method or ["dpzv", "vafl"], repeats)
     elif what == What.MEMORY:
-        from dpzv.experiments.bench.memory import measure_memory
+        from dpzv.benchmarks.memory import measure_memory
 
         document = measure_memory(runs, method or ["dpzv", "vafl"])
     elif what == What.COMMUNICATION:
-        from dpzv.experiments.bench.communication import Link, measure_communication
+        from dpzv.benchmarks.communication import Link, measure_communication
 
         link, counts = (
             Link(bandwidth * 1e6, round_trip / 1e3),
             directions or ([] if method else [1, 8]),
         )
-        document = measure_communication(runs, method or list(METHODS), counts, target, link)
+        document = measure_communication(runs, method or list(OPEN_METHODS), counts, target, link)
     else:
-        from dpzv.experiments.bench.speed import measure_speed
+        from dpzv.benchmarks.speed import measure_speed
 
         document = measure_speed(runs, repeats)
     _show(document, out)

@@ -11,7 +11,7 @@ from dpzv.cli.terminal import logged_progress, say, show_logs
 from dpzv.errors import InputError
 
 if TYPE_CHECKING:
-    from dpzv.runtime.deployment import Endpoint
+    from dpzv.vertical.deployment import Endpoint
 
 Out = Annotated[Path | None, typer.Option(help="The run directory. --check needs none.")]
 Certs = Annotated[Path | None, typer.Option(help="This party's ca.pem, cert.pem and key.pem.")]
@@ -59,19 +59,19 @@ def server(
     loaded, endpoint = read_config(config, settings), _endpoint(listen, certs, insecure, None)
     out = _run_directory(out, resume, check, predict)
     if check:
-        from dpzv.runtime.checking import check_as_server
+        from dpzv.vertical.checking import check_as_server
 
         show_findings(check_as_server(loaded, endpoint))
     elif predict:
-        from dpzv.runtime.outputs import ScoreFiles
-        from dpzv.runtime.prediction import predict_as_server
+        from dpzv.runs.outputs import ScoreFiles
+        from dpzv.vertical.prediction import predict_as_server
 
         scores = scores or out / "server" / "scores.csv"
         targets = ScoreFiles("--scores", scores, loaded, [predict, config])
         predict_as_server(loaded, out, predict, head.value, endpoint).write(targets)
         say(f"The scores are in {scores}")
     else:
-        from dpzv.runtime.deployment import serve
+        from dpzv.vertical.deployment import serve
 
         show_result(serve(loaded, out, endpoint, resume, report=logged_progress()))
 
@@ -92,23 +92,23 @@ def client(
     loaded, endpoint = read_config(config, settings), _endpoint(server, certs, insecure, name)
     out = _run_directory(out, resume, check, predict)
     if check:
-        from dpzv.runtime.checking import check_as_client
+        from dpzv.vertical.checking import check_as_client
 
         show_findings(check_as_client(loaded, name, endpoint))
     elif predict:
-        from dpzv.runtime.prediction import predict_as_client
+        from dpzv.vertical.prediction import predict_as_client
 
         predict_as_client(loaded, name, out, predict, endpoint)
     else:
-        from dpzv.runtime.deployment import join
+        from dpzv.vertical.deployment import join
 
         join(loaded, name, out, endpoint, resume)
 
 
 def _endpoint(address: str, certs: Path | None, insecure: bool, client: str | None) -> "Endpoint":
-    from dpzv.runtime.deployment import Endpoint
     from dpzv.transport.channel import Address
     from dpzv.transport.tls import Identity
+    from dpzv.vertical.deployment import Endpoint
 
     show_logs(stamped=True)
     if (certs is not None) == insecure:

@@ -21,12 +21,12 @@ def finetune(
 ) -> None:
     """Fine-tune a language model on one party's text, with DPZero or DP-SGD."""
     from dpzv.config import parse_settings
-    from dpzv.finetune.config import load_finetune
+    from dpzv.finetuning.config import load_finetune
 
     show_logs()
     out = run_directory(out, resume, config.stem)
     loaded = load_finetune(config, parse_settings(settings or ()))
-    from dpzv.finetune import running
+    from dpzv.finetuning import running
 
     with live_progress() as report:
         result = running.finetune(loaded, out, resume, report)

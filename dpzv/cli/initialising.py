@@ -51,7 +51,7 @@ def init(
     ] = None,
 ) -> None:
     """Write a short config for the parties' files."""
-    from dpzv.runtime.drafting import Request, draft
+    from dpzv.vertical.init_config import Request, draft
 
     show_logs()
     keys = [*(dialect or ()), *([f"header={header}"] if header else ())]

@@ -22,8 +22,8 @@ def simulate(
     resume: Resume = False,
 ) -> None:
     """Train on one machine, with a process for each party."""
-    from dpzv.runtime import simulation
-    from dpzv.runtime.folder import CONFIG_FILE
+    from dpzv.runs.directory import CONFIG_FILE
+    from dpzv.vertical import simulation
 
     show_logs()
     out = run_directory(out, resume, config.stem if config else "demo")

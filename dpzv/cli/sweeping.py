@@ -21,9 +21,9 @@ def sweep(
 ) -> None:
     """Repeat simulate, finetune or audit over a grid times seeds, and compare the cells."""
     from dpzv.config import parse_settings
-    from dpzv.experiments.sweep import run_sweep
     from dpzv.report import sweep_tables as tables
     from dpzv.report.sweep_audits import refutations
+    from dpzv.sweeps import run_sweep
 
     show_logs()
     if resume and not out.exists():

@@ -20,9 +20,9 @@ def check(
     loaded = read_config(config, settings)
 
     from dpzv.config import SERVER
-    from dpzv.runtime.checking import check_all, check_alone
-    from dpzv.runtime.simulation import require_files
-    from dpzv.runtime.sources import Supplied
+    from dpzv.vertical.checking import check_all, check_alone
+    from dpzv.vertical.inputs import InMemoryInputs
+    from dpzv.vertical.simulation import require_files
 
     show_logs()
     parties = (SERVER, *loaded.client_names)
@@ -38,7 +38,7 @@ def check(
     except InputError as error:
         alone = f". To look at one party's file alone, add --party {present[0]}" if present else ""
         raise InputError(f"{error}{alone}") from None
-    show_findings(check_all(loaded, Supplied()))
+    show_findings(check_all(loaded, InMemoryInputs()))
 
 
 def predict(
@@ -53,17 +53,17 @@ def predict(
 ) -> None:
     """Score new rows with a finished run."""
     from dpzv.config import parse_settings
-    from dpzv.runtime.folder import stored_config
-    from dpzv.runtime.outputs import ScoreFiles
+    from dpzv.runs.directory import stored_config
+    from dpzv.runs.outputs import ScoreFiles
 
     files = named_files("--data", [*data, *(more_data or ())])
     loaded = stored_config(run, parse_settings(settings or ()))
     targets = ScoreFiles("--out", out, loaded, files.values())
 
-    from dpzv.runtime.prediction import predict_locally
-    from dpzv.runtime.sources import Supplied
+    from dpzv.vertical.inputs import InMemoryInputs
+    from dpzv.vertical.prediction import predict_locally
 
     show_logs()
-    scored = predict_locally(loaded, run, head.value, Supplied(tables=files))
+    scored = predict_locally(loaded, run, head.value, InMemoryInputs(tables=files))
     scored.write(targets)
     say(f"Scored {len(scored.columns['prediction']):,} rows into {out}")

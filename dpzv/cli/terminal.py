@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TextIO
 
 from dpzv.errors import RunError
-from dpzv.runtime.progress import Progress
+from dpzv.runs.progress import Progress
 from dpzv.text import printable
 
 _PLAIN_SECONDS = 2.0

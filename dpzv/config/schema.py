@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dpzv.config import backbones
+from dpzv.config.methods import OPEN_METHODS
 from dpzv.data.catalogue import DATASETS, OWN, Images, Texts
 from dpzv.data.pieces import grid
-from dpzv.methods import METHODS
 
 SERVER = "server"
 _ENCODERS = ("linear", "mlp", *backbones.BACKBONES)
@@ -271,7 +271,7 @@ class Client(Party, Backbone):
 
 
 class Config(Section):
-    method: Annotated[str, _one_of(METHODS)] | None = None
+    method: Annotated[str, _one_of(OPEN_METHODS)] | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Device = "auto"
     privacy: Privacy = Privacy()

@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dpzv.data import encoding
+from dpzv.data.dataset import Rows, canonical_id
 from dpzv.data.encoding import ColumnCode, ColumnFormat
-from dpzv.data.holding import Rows, canonical_id
 from dpzv.data.tables import Labels, Table, arrays
 from dpzv.data.tables.number_columns import read_numerals
 from dpzv.data.tables.words import count_of

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from dpzv.data.catalogue import DATASETS, Images
-from dpzv.data.holding import Holding, Labels, Matrix, Preprocessing, Rows, numbered_keys
+from dpzv.data.dataset import Labels, Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
 from dpzv.data.idx import default_root
 from dpzv.data.pieces import Box
 from dpzv.data.projection import fit_projection
@@ -37,7 +37,7 @@ def dataset_root(name: str, root: str | None) -> Path:
     return default_root(name, Path(shared) if shared else None, cache)
 
 
-class ImageHolding(Holding):
+class ImageDataset(PartyDataset):
     """`pixels` is [rows, channels × height × width]. The server's has none."""
 
     def __init__(
@@ -90,10 +90,10 @@ class ImageHolding(Holding):
 
 def read_strip(
     party: str, name: str, root: Path, pixels: range, wavelets: bool, components: int | None
-) -> ImageHolding:
+) -> ImageDataset:
     side, reader = _grey(name)
     values, test_rows = reader.read_pixels(name, root, pixels)
-    return ImageHolding(party, values, test_rows, side if wavelets else None, components)
+    return ImageDataset(party, values, test_rows, side if wavelets else None, components)
 
 
 def read_grey(name: str, root: Path, box: Box) -> tuple[NDArray[np.uint8], int]:
@@ -104,14 +104,14 @@ def read_grey(name: str, root: Path, box: Box) -> tuple[NDArray[np.uint8], int]:
     return np.ascontiguousarray(pieces), test_rows
 
 
-def read_image_labels(party: str, name: str, root: Path) -> tuple[ImageHolding, Labels]:
+def read_image_labels(party: str, name: str, root: Path) -> tuple[ImageDataset, Labels]:
     values, test_rows = _grey(name)[1].read_labels(name, root)
     labels = Labels(values, np.ones(len(values), bool), _CLASSES, classes_stated=True)
     return without_features(party, len(values), test_rows), labels
 
 
-def without_features(party: str, rows: int, test_rows: int) -> ImageHolding:
-    return ImageHolding(party, np.empty((rows, 0), np.uint8), test_rows)
+def without_features(party: str, rows: int, test_rows: int) -> ImageDataset:
+    return ImageDataset(party, np.empty((rows, 0), np.uint8), test_rows)
 
 
 def _grey(name: str) -> tuple[int, ModuleType]:

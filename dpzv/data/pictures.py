@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from dpzv.data import parts
 from dpzv.data.albums import Picture
-from dpzv.data.holding import Labels
+from dpzv.data.dataset import Labels
 from dpzv.data.pieces import Box
 from dpzv.errors import InputError
 from dpzv.text import quote

@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from pydantic import NonNegativeInt
 
-from dpzv.data.holding import TEST
+from dpzv.data.dataset import TEST
 from dpzv.record import Record
 
 

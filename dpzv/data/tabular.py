@@ -10,8 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpzv.data import diagnostics, encoding, tables
+from dpzv.data.dataset import (
+    Labels,
+    Matrix,
+    PartyDataset,
+    Preprocessing,
+    Rows,
+    canonical_id,
+    make_keys,
+)
 from dpzv.data.encoding import ColumnCode
-from dpzv.data.holding import Holding, Labels, Matrix, Preprocessing, Rows, canonical_id, make_keys
 from dpzv.data.tables.ids import join_id, split_id
 from dpzv.errors import InputError
 from dpzv.text import quote
@@ -40,7 +48,7 @@ def read_party_table(
 
 
 def id_columns(
-    names: Sequence[str], keys: Sequence[str], holdings: Iterable["TableHolding"]
+    names: Sequence[str], keys: Sequence[str], holdings: Iterable["TableDataset"]
 ) -> dict[str, list[str]]:
     """The ID columns `names` of these rows, each spelled as by the first holding that has it."""
     written: dict[str, str] = {}
@@ -52,7 +60,7 @@ def id_columns(
     return {name: ["".join(row[at : at + 1]) for row in rows] for at, name in enumerate(names)}
 
 
-class TableHolding(Holding):
+class TableDataset(PartyDataset):
     """`parts` are the table and any test table, and `features` the columns to use.
 
     `stated` has the codes of those that need no fitting, and `types` the types not to be detected.

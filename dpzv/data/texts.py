@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from dpzv.data import hub, parts, tables
-from dpzv.data.holding import Labels
+from dpzv.data.dataset import Labels
 from dpzv.errors import InputError
 from dpzv.text import quote
 

@@ -43,7 +43,7 @@ def give_name(message: Message, context: Context) -> Message:
 def take_part(message: Message, context: Context) -> Message:
     """The node config alone sets the client up. It never reads the run config."""
     from dpzv.flower.keys import NodeKeys
-    from dpzv.runtime.deployment import join
+    from dpzv.vertical.deployment import join
 
     show_logs(stamped=True)
     try:

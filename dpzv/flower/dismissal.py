@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable, Sequence
 
 from dpzv.errors import InputError
-from dpzv.parties.messages import Message, Refusal
-from dpzv.runtime.deployment import Endpoint
-from dpzv.runtime.hosting import listening
+from dpzv.transport.messages import Message, Refusal
 from dpzv.transport.traffic import Traffic
+from dpzv.vertical.deployment import Endpoint
+from dpzv.vertical.serve import listening
 
 log = logging.getLogger("dpzv.server")
 

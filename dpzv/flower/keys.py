@@ -12,9 +12,9 @@ from dpzv.config.loading import validate
 from dpzv.config.schema import Section
 from dpzv.errors import InputError
 from dpzv.flower.agreement import accept
-from dpzv.runtime.deployment import Endpoint, require_client, require_clients
 from dpzv.transport.channel import Address
 from dpzv.transport.tls import Identity
+from dpzv.vertical.deployment import Endpoint, require_client, require_clients
 
 _NODE_PREFIX = "dpzv."  # a SuperNode's config also serves other apps
 

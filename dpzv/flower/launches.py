@@ -12,8 +12,8 @@ from dpzv.errors import RunError
 from dpzv.flower import messages
 from dpzv.flower.agreement import offer
 from dpzv.flower.messages import Outcome
-from dpzv.runtime.hosting import ClientGone
-from dpzv.runtime.progress import Progress
+from dpzv.runs.progress import Progress
+from dpzv.vertical.serve import ClientGone
 
 log = logging.getLogger("dpzv.server")
 

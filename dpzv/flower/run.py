@@ -11,10 +11,10 @@ from dpzv.flower.failures import RunFailed, show_failure
 from dpzv.flower.keys import RunKeys
 from dpzv.flower.launches import Launches
 from dpzv.flower.roll_call import find_nodes
-from dpzv.runtime.deployment import serve
-from dpzv.runtime.folder import RESULT_FILE, holds_run, require_usable
-from dpzv.runtime.process import Interrupted, interruptible
-from dpzv.runtime.progress import Progress
+from dpzv.runs.directory import RESULT_FILE, holds_run, require_usable
+from dpzv.runs.process import Interrupted, interruptible
+from dpzv.runs.progress import Progress
+from dpzv.vertical.deployment import serve
 
 _DISMISSAL_SECONDS = 60.0
 

@@ -18,7 +18,7 @@ _UNTRAINED_RATE = 0.5
 
 
 @dataclass(frozen=True)
-class Effort:
+class BackboneOptions:
     """How a client spends its time and memory on a backbone. The server need not know."""
 
     directions: int = 1  # of a step's K, those that perturb the backbone too
@@ -34,7 +34,9 @@ class DeepEncoder(nn.Module):
     After `with_prefixes`, a row is the bytes of those, then the bytes of its frozen prefix.
     """
 
-    def __init__(self, backbone: Backbone, inputs: int, width: int, effort: Effort) -> None:
+    def __init__(
+        self, backbone: Backbone, inputs: int, width: int, effort: BackboneOptions
+    ) -> None:
         super().__init__()
         self.backbone, self.effort = backbone, effort
         self.top = LinearEncoder(backbone.width + inputs - backbone.inputs, width)

@@ -29,12 +29,12 @@ class GaussianMechanism:
 
     def sum(self, rows: Tensor) -> Tensor:
         """[rows, n] to the noisy [n] sum of the clipped rows."""
-        return self._blur(clipped_sum(rows, self._noise.clip))
+        return self._add_noise(clipped_sum(rows, self._noise.clip))
 
     def outer_sum(self, chunks: Iterable[Sequence[Factors]]) -> Tensor:
         """The same for per-row gradients held as factors, in chunks of distinct rows."""
         sums = (clipped_outer_sum(layers, self._noise.clip) for layers in chunks)
-        return self._blur(sum(sums, start=next(sums)))
+        return self._add_noise(sum(sums, start=next(sums)))
 
     def gradient_sum(
         self, chunks: Iterable[Callable[[], RowGradients]], weights: Sequence[Tensor]
@@ -52,21 +52,21 @@ class GaussianMechanism:
             if self._noise.std:
                 for block in total.view(-1).split(_BLOCK):
                     noise = self._random.bulk_normal(len(block)).to(block.device)
-                    self._snap(block.add_(noise, alpha=self._noise.std))
+                    self._round_to_grid(block.add_(noise, alpha=self._noise.std))
             yield total
 
     def each_row(self, rows: Tensor) -> Tensor:
         """[rows, n] to [rows, n], each row clipped and noised."""
-        return self._blur(clip_rows(rows, self._noise.clip))
+        return self._add_noise(clip_rows(rows, self._noise.clip))
 
-    def _blur(self, exact: Tensor) -> Tensor:
+    def _add_noise(self, exact: Tensor) -> Tensor:
         std = self._noise.std
         if not std:
             return exact
         noise = self._random.normal(exact.numel()).to(exact.device).view_as(exact)
-        return self._snap(exact.add(noise, alpha=std))
+        return self._round_to_grid(exact.add(noise, alpha=std))
 
-    def _snap(self, noisy: Tensor) -> Tensor:
+    def _round_to_grid(self, noisy: Tensor) -> Tensor:
         # The low bits of a float sum can tell what the noise was added to; a public grid
         # removes them. Adding 0.0 turns -0.0 into 0.0, whose sign would be one more such bit.
         grid = 2.0 ** round(math.log2(self._noise.std / 1024))

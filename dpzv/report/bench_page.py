@@ -11,7 +11,7 @@ from dpzv.report import markup
 from dpzv.report.cells import format_cell
 from dpzv.report.markup import Html
 from dpzv.report.wording import Tree
-from dpzv.runtime.folder import BENCH_FILE
+from dpzv.runs.directory import BENCH_FILE
 
 
 class _Column(BaseModel):

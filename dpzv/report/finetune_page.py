@@ -9,7 +9,7 @@ from dpzv.report.cells import format_cell
 from dpzv.report.markup import Html, note, section
 from dpzv.report.run_page import alarms, events_table
 from dpzv.report.wording import METRICS, Tree, counted, score
-from dpzv.runtime.folder import CONFIG_FILE, METRICS_FILE
+from dpzv.runs.directory import CONFIG_FILE, METRICS_FILE
 from dpzv.text import size
 
 _PARTS = ("validation", "test")

@@ -7,7 +7,7 @@ from dpzv.report import markup, run_plots
 from dpzv.report.cells import MISSING, format_cell
 from dpzv.report.markup import Html, note, section
 from dpzv.report.wording import HEAD_TITLES, HEADS, METRICS, Tree, counted, score
-from dpzv.runtime.folder import METRICS_FILE, RESULT_FILE
+from dpzv.runs.directory import METRICS_FILE, RESULT_FILE
 from dpzv.text import size
 
 _CONTROL_FOLDER = "frozen.control"

@@ -11,7 +11,7 @@ from dpzv.report.markup import Html
 from dpzv.report.run_page import run_page
 from dpzv.report.sweep_page import sweep_page
 from dpzv.report.wording import Tree
-from dpzv.runtime.folder import (
+from dpzv.runs.directory import (
     AUDIT_FILE,
     BENCH_FILE,
     REPORT_FILE,

@@ -9,8 +9,8 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from dpzv.parties.messages import ID_KINDS, Message, ProtocolError
 from dpzv.transport import wire_pb2 as wire
+from dpzv.transport.messages import ID_KINDS, Message, ProtocolError
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Federation"]
 SERVICE, METHOD = _SERVICE.full_name, _SERVICE.methods[0].name

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
-from dpzv.parties.messages import Message
 from dpzv.transport.codec import FRAME_DATA
+from dpzv.transport.messages import Message
 
 Direction = Literal["up", "down"]
 

@@ -11,11 +11,11 @@ from itertools import chain
 from typing import Any
 
 from dpzv.errors import DpzvError, InputError, RunError
-from dpzv.parties.messages import Caller, Message, ProtocolError
 from dpzv.text import printable
 from dpzv.transport import codec
 from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, NOTICES_KEY, Address
 from dpzv.transport.deadlines import Direction, Progress
+from dpzv.transport.messages import Caller, Message, ProtocolError
 from dpzv.transport.tls import Identity, diagnose
 
 import grpc  # isort: skip  (after `channel`, which quietens it)

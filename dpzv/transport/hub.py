@@ -13,11 +13,11 @@ from itertools import chain
 from typing import Any
 
 from dpzv.errors import InputError
-from dpzv.parties.messages import BYE, Message, ProtocolError, Refusal, Service
 from dpzv.text import printable
 from dpzv.transport import codec
 from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, NOTICES_KEY, Address
 from dpzv.transport.deadlines import Deadline
+from dpzv.transport.messages import BYE, Message, ProtocolError, Refusal, Service
 from dpzv.transport.tls import Identity, certificate_names
 from dpzv.transport.traffic import Traffic
 

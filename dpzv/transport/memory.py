@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from dpzv.errors import RunError
-from dpzv.parties.messages import Caller, Service
 from dpzv.transport import codec
+from dpzv.transport.messages import Caller, Service
 from dpzv.transport.traffic import Traffic
 
 

@@ -3,8 +3,8 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from dpzv.parties.messages import Message
 from dpzv.transport import codec
+from dpzv.transport.messages import Message
 
 # gRPC puts a flag and a length before each frame. HTTP/2, TLS and TCP add more, uncounted.
 _PREFIX = 5

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from dpzv.zeroth.descent import Pace
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.perturbation import Perturbation
 from dpzv.zeroth.rounding import round_stochastically
+from dpzv.zeroth.sgd import GradientScale
 
 # Entries of a tensor that one piece of an update covers. A multiple of 128, as `span` needs.
 _PIECE = 2**18
@@ -61,12 +61,12 @@ class LayeredEstimator:
         return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
-class LayeredDescent:
-    """`Descent`, with no gradient ever built: the K slopes are scaled, and then applied."""
+class LayeredSGD:
+    """`NormalisedSGD`, with no gradient ever built: the K slopes are scaled, and then applied."""
 
     def __init__(self, estimator: LayeredEstimator, reach: float, steps: int) -> None:
         self._estimator = estimator
-        self._pace = Pace(reach, steps)
+        self._scale = GradientScale(reach, steps)
         self.count = 0
         self.state = {"square": torch.zeros(())}
 
@@ -74,6 +74,6 @@ class LayeredDescent:
         """`gradients` holds one tensor, the slopes [K]."""
         slopes = gradients[0].float().cpu()
         self.count += 1
-        size = self._pace.size(self.state["square"], slopes)
+        size = self._scale.size(self.state["square"], slopes)
         # Directions are nearly orthogonal, so Σ slopes[k] u_k has entries of size ‖slopes‖.
-        self._estimator.move(step, slopes * (self._pace.rate(step, self.count) / size))
+        self._estimator.move(step, slopes * (self._scale.rate(step, self.count) / size))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from dpzv.config import build_config, load_config, parse_settings
 from dpzv.config.parsing import MOST_LEVELS, parse_toml, read_toml
 from dpzv.errors import InputError
-from dpzv.experiments.sweep import run_sweep
+from dpzv.sweeps import run_sweep
 
 DIGITS = {"data": {"dataset": "digits"}}
 DEEP, LONG = "more than 32 levels deep", "more than 1,000 digits"

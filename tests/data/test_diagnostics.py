@@ -5,8 +5,8 @@ import pytest
 from dpzv.config import build_config
 from dpzv.data import encoding
 from dpzv.data.tables import read_table
-from dpzv.data.tabular import TableHolding
-from dpzv.runtime.sources import Supplied, open_client, open_server
+from dpzv.data.tabular import TableDataset
+from dpzv.vertical.inputs import InMemoryInputs, open_client, open_server
 
 X = np.random.default_rng(0).normal(size=200)
 Y = np.where(X > 0, "yes", "no")
@@ -17,13 +17,13 @@ def frame(**columns):
     return pd.DataFrame(columns).rename_axis("id").reset_index()
 
 
-def holding(cells, stated=None):
-    return TableHolding([read_table("bank", frame(x=cells), "id")], ["x"], stated)
+def dataset(cells, stated=None):
+    return TableDataset([read_table("bank", frame(x=cells), "id")], ["x"], stated)
 
 
 def notices(trained, new, stated=None):
-    preprocessing = holding(trained, stated and {"x": stated}).fit(np.arange(len(trained)))
-    table = holding(new)
+    preprocessing = dataset(trained, stated and {"x": stated}).fit(np.arange(len(trained)))
+    table = dataset(new)
     table.encode(preprocessing, np.arange(1))  # only the last call counts
     table.encode(preprocessing, np.arange(len(new)))
     return [notice for notice in table.notices if "percent signs" not in notice]
@@ -78,7 +78,7 @@ def opened(party, table, tmp_path=None, test=None, **keys):
     if test is not None:
         test.to_csv(tmp_path / "test.csv", index=False)
         keys["test_data"] = str(tmp_path / "test.csv")
-    supplied = Supplied({party: table})
+    supplied = InMemoryInputs({party: table})
     if party == "server":
         return open_server(build_config({"server": {"label": "y", **keys}}), supplied)[0].notices
     config = build_config({"server": {"label": "y"}, "clients": {party: keys}})

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
 from dpzv.data import idx, images
-from dpzv.data.holding import Preprocessing, make_keys
+from dpzv.data.dataset import Preprocessing, make_keys
 from dpzv.data.projection import principal_axes
 from dpzv.data.split import split
 from dpzv.data.wavelets import wavelet_features
@@ -72,8 +72,8 @@ def test_a_missing_data_set_is_downloaded_once_or_the_remedy_is_given(tmp_path, 
 
 
 def test_real_mnist_has_its_published_labels():
-    holding, labels = images.read_image_labels("server", "mnist", require_data("mnist"))
-    assert (len(holding.keys), labels.values[:5].tolist()) == (70_000, [5, 0, 4, 1, 9])
+    dataset, labels = images.read_image_labels("server", "mnist", require_data("mnist"))
+    assert (len(dataset.keys), labels.values[:5].tolist()) == (70_000, [5, 0, 4, 1, 9])
 
 
 def test_digits_are_scikit_learns(tmp_path):
@@ -88,11 +88,11 @@ def test_fixed_features_keep_rows_apart(wavelet_side):
     pixels = np.random.default_rng(0).integers(256, size=(6, 196), dtype=np.uint8)
     other = np.vstack([pixels[:5], np.zeros((1, 196), np.uint8)])
     left, right = (
-        images.ImageHolding("c", p, 0, wavelet_side).encode(Preprocessing(), np.arange(6))
+        images.ImageDataset("c", p, 0, wavelet_side).encode(Preprocessing(), np.arange(6))
         for p in (pixels, other)
     )
     assert (left != right).any(1).tolist() == [False] * 5 + [True]
-    assert not images.ImageHolding("c", pixels, 0, wavelet_side).fit(np.arange(6)).fitted
+    assert not images.ImageDataset("c", pixels, 0, wavelet_side).fit(np.arange(6)).fitted
 
 
 def test_wavelets_tell_stripes_apart_by_angle_and_not_by_phase():

@@ -7,7 +7,7 @@ from PIL import Image
 from dpzv.config import build_config
 from dpzv.data import pieces
 from dpzv.errors import InputError
-from dpzv.runtime import datasets
+from dpzv.vertical import datasets
 
 COLOURS = {"blue": (0, 0, 200), "red": (200, 0, 0)}
 

@@ -3,16 +3,16 @@ import pandas as pd
 import pytest
 
 from dpzv.data import encoding
-from dpzv.data.holding import Preprocessing, make_keys
+from dpzv.data.dataset import Preprocessing, make_keys
 from dpzv.data.tables import read_table
-from dpzv.data.tabular import TableHolding, id_columns
+from dpzv.data.tabular import TableDataset, id_columns
 
 ROWS = np.arange(200)
 
 
-def holding(stated=None, **columns):
+def dataset(stated=None, **columns):
     frame = pd.DataFrame(columns).rename_axis("id").reset_index()
-    return TableHolding([read_table("bank", frame, "id")], list(columns), stated)
+    return TableDataset([read_table("bank", frame, "id")], list(columns), stated)
 
 
 def encoded(table, rows=ROWS):
@@ -21,7 +21,7 @@ def encoded(table, rows=ROWS):
 
 def test_every_kind_of_column_becomes_finite_centred_numbers():
     random = np.random.default_rng(0)
-    table = holding(
+    table = dataset(
         amount=np.where(ROWS % 7, random.lognormal(0, 3, 200), np.nan),
         city=random.choice(["Oslo", "Lima", None], 200),
         member=random.choice(["yes", "no"], 200),
@@ -41,13 +41,13 @@ def test_every_kind_of_column_becomes_finite_centred_numbers():
 @pytest.mark.parametrize("wild", [1e9, 1e300])
 def test_one_wild_value_leaves_the_rest_of_a_column_alone(wild):
     values = np.random.default_rng(0).normal(size=200)
-    clean, spoilt = encoded(holding(x=values)), encoded(holding(x=np.append(values[:-1], wild)))
+    clean, spoilt = encoded(dataset(x=values)), encoded(dataset(x=np.append(values[:-1], wild)))
     assert np.abs(clean - spoilt)[:-1].max() < 0.1
 
 
 def test_nothing_is_fitted_on_held_out_rows():
     def fitted(last):
-        return holding(x=[*range(199), last], city=["a", "b"] * 99 + ["a", f"c{last}"]).fit(
+        return dataset(x=[*range(199), last], city=["a", "b"] * 99 + ["a", f"c{last}"]).fit(
             ROWS[:150]
         )
 
@@ -55,9 +55,9 @@ def test_nothing_is_fitted_on_held_out_rows():
 
 
 def test_stored_preprocessing_handles_unseen_values_in_any_column_order():
-    trained = holding(x=ROWS, city=["Oslo", "Lima"] * 100)
+    trained = dataset(x=ROWS, city=["Oslo", "Lima"] * 100)
     stored = Preprocessing.model_validate_json(trained.fit(ROWS).model_dump_json())
-    new = holding(CITY=[" oslo", "Atlantis"], X=[0, None]).encode(stored, np.arange(2))
+    new = dataset(CITY=[" oslo", "Atlantis"], X=[0, None]).encode(stored, np.arange(2))
     assert np.array_equal(new[0], encoded(trained)[0])
     assert new[1].tolist() == [0, -0.5, -0.5]
 
@@ -67,20 +67,20 @@ def test_stated_columns_are_not_fitted():
         "x": encoding.stated_range("x", 0, 10),
         "city": encoding.stated_categories("city", ("lima", "oslo")),
     }
-    one, other = (holding(stated, x=ROWS * n, city=["Oslo"] * 200).fit(ROWS) for n in (0, 9))
+    one, other = (dataset(stated, x=ROWS * n, city=["Oslo"] * 200).fit(ROWS) for n in (0, 9))
     assert one == other
     assert not one.fitted
 
 
 def trained_on(table, **options):
-    trained = TableHolding([table], table.names, **options)
+    trained = TableDataset([table], table.names, **options)
     stored = trained.fit(np.arange(len(table.ids))).model_dump_json()
     return Preprocessing.model_validate_json(stored)
 
 
 def values(preprocessing, *parts):
     """The first column as it is read, before any scaling."""
-    new = TableHolding(parts)
+    new = TableDataset(parts)
     return np.frombuffer(next(new.contents(preprocessing, np.arange(len(new.keys))))).tolist()
 
 
@@ -108,7 +108,7 @@ def test_new_rows_are_read_as_training_was(trained, new, expected):
 
 def test_a_test_file_is_read_as_the_training_file():
     parts = table(x=["0,5", "3"]), table(x=["1,250"])
-    assert values(TableHolding(parts, ["x"]).fit(np.arange(2)), *parts) == [0.5, 3, 1.25]
+    assert values(TableDataset(parts, ["x"]).fit(np.arange(2)), *parts) == [0.5, 3, 1.25]
 
 
 def test_a_run_that_stored_no_format_reads_each_file_by_itself():
@@ -119,7 +119,7 @@ def test_a_run_that_stored_no_format_reads_each_file_by_itself():
 def test_training_rows_never_move_the_features_of_a_stated_column():
     stated, read = {"x": encoding.stated_range("x", 0, 1e6)}, []
     for cell in "0.5", "0,5":
-        new = TableHolding([table(x=["900.000"])])
+        new = TableDataset([table(x=["900.000"])])
         read.append(new.encode(trained_on(table(x=[cell]), stated=stated), np.arange(1)))
         assert any("set `decimal`" in notice for notice in new.notices) == ("," in cell)
     assert np.array_equal(*read)
@@ -152,12 +152,12 @@ def test_numbers_that_are_categories(cells, stated, kind):
 def test_timestamps_as_ids_match_their_own_csv(tmp_path, step, zone):
     frame = pd.DataFrame({"id": pd.date_range("2020-01-01", periods=5, freq=step, tz=zone), "x": 1})
     frame.to_csv(tmp_path / "bank.csv", index=False)
-    one, other = (TableHolding([read_table("a", s, "id")]) for s in (frame, tmp_path / "bank.csv"))
+    one, other = (TableDataset([read_table("a", s, "id")]) for s in (frame, tmp_path / "bank.csv"))
     assert one.keys == other.keys
 
 
 def keyed(ids):
-    return TableHolding([read_table("bank", pd.DataFrame({"id": ids, "x": 1}), "id")])
+    return TableDataset([read_table("bank", pd.DataFrame({"id": ids, "x": 1}), "id")])
 
 
 def test_ids_are_matched_in_one_spelling_and_given_back_as_written():

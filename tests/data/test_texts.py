@@ -6,10 +6,10 @@ import pytest
 from federations import require_data
 
 from dpzv.config import build_config
-from dpzv.data.holding import make_keys
+from dpzv.data.dataset import make_keys
 from dpzv.data.split import split
 from dpzv.errors import InputError
-from dpzv.runtime import datasets
+from dpzv.vertical import datasets
 
 PAIRS = pd.DataFrame(
     {

@@ -17,9 +17,9 @@ from dpzv.errors import RunError
 from dpzv.flower import client_app, server_app
 from dpzv.flower.failures import RunFailed
 from dpzv.flower.launches import Launches
-from dpzv.runtime.client import ClientRun
-from dpzv.runtime.progress import Progress
-from dpzv.runtime.server import ServerRun
+from dpzv.runs.progress import Progress
+from dpzv.vertical.client import ClientRun
+from dpzv.vertical.server import ServerRun
 
 # Far below the default network.timeout, which is what ends a run that nobody watches.
 PROMPTLY = 120

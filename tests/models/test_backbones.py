@@ -7,13 +7,13 @@ from safetensors.torch import save_file
 from torchvision.models import resnet18
 
 from dpzv.errors import InputError
-from dpzv.methods.layered import LayeredLearner
-from dpzv.methods.vafl import first_order
 from dpzv.models.backbones import Settings, convolutional, load_backbone
 from dpzv.models.backbones.transformers import PADDING, tokenise
 from dpzv.models.custom import seeded
-from dpzv.models.deep import DeepEncoder, Effort
-from dpzv.parties.optimisers import AdamW, make_optimiser
+from dpzv.models.deep import BackboneOptions, DeepEncoder
+from dpzv.vertical.open.methods.layered import LayeredLearner
+from dpzv.vertical.open.methods.vafl import first_order
+from dpzv.vertical.open.optimisers import AdamW, make_optimiser
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
 
@@ -62,7 +62,7 @@ def load(models, family, **settings):
 def deep(models, family, effort=None, **settings):
     backbone, samples = load(models, family, **settings)
     with seeded(1):
-        return DeepEncoder(backbone, samples.shape[1], 3, effort or Effort()), samples
+        return DeepEncoder(backbone, samples.shape[1], 3, effort or BackboneOptions()), samples
 
 
 def standardised(values):
@@ -117,7 +117,7 @@ def test_one_row_changes_no_bit_of_the_others_uploads(models, family, precision)
     [("distilbert", "full"), ("gpt2", "top-k"), ("vit", "lora"), ("cnn", "top-k")],
 )
 def test_differences_are_the_derivatives_along_the_directions(models, family, tune):
-    encoder, samples = deep(models, family, Effort(directions=2), tune=tune, micro_batch=2)
+    encoder, samples = deep(models, family, BackboneOptions(directions=2), tune=tune, micro_batch=2)
     directions = Directions(b"seed")
     centre, differences = LayeredLearner(encoder, directions, 3, 1e-4).upload(7, samples)
     outputs, parts = encoder(samples), (trainable(encoder.backbone), trainable(encoder.top))
@@ -137,7 +137,7 @@ def test_differences_are_the_derivatives_along_the_directions(models, family, tu
 
 
 def test_with_every_direction_in_the_backbone_the_update_is_the_plain_estimators(models):
-    encoder, samples = deep(models, "cnn", Effort(directions=2), tune="full")
+    encoder, samples = deep(models, "cnn", BackboneOptions(directions=2), tune="full")
     learner, reply = LayeredLearner(encoder, Directions(b"seed"), 2, 1e-3), torch.tensor([1.0, -3])
     plain = DenseEstimator(encoder.backbone, Directions(b"seed"), 2, 1e-3).gradient(0, reply)
     before = torch.nn.utils.parameters_to_vector(encoder.backbone.parameters())
@@ -150,7 +150,7 @@ def test_with_every_direction_in_the_backbone_the_update_is_the_plain_estimators
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("family", ["roberta", "hf-resnet", "resnet18"])
 def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(models, family, cache, tmp_path):
-    effort = Effort(directions=2, cache=cache, cache_dir=tmp_path)
+    effort = BackboneOptions(directions=2, cache=cache, cache_dir=tmp_path)
     encoder, samples = deep(models, family, effort, tune="top-k", precision="bf16")
     expected = LayeredLearner(encoder, Directions(b""), 2, 1e-2).upload(0, samples)
     rows, calls = encoder.with_prefixes(samples), []
@@ -166,7 +166,7 @@ def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(models, family, cache, 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_probes_leave_no_trace_and_tiny_updates_do(models, precision):
     encoder, samples = deep(
-        models, "distilbert", Effort(rate=5e-4), tune="full", precision=precision
+        models, "distilbert", BackboneOptions(rate=5e-4), tune="full", precision=precision
     )
     learner = LayeredLearner(encoder, Directions(b"seed"), 1, 1e-3)
     start = torch.cat([w.detach().flatten().float() for w in encoder.backbone.parameters()])
@@ -187,7 +187,7 @@ def test_recomputed_micro_batches_give_the_whole_batchs_gradient(models):
     gradients = []
     for recompute in False, True:
         encoder, samples = deep(
-            models, "roberta", Effort(recompute=recompute), tune="full", micro_batch=2
+            models, "roberta", BackboneOptions(recompute=recompute), tune="full", micro_batch=2
         )
         learner = first_order(encoder, lambda step, rows, reply: reply)
         learner.upload(0, samples)

@@ -15,10 +15,10 @@ from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.models.custom import build
 from dpzv.models.task import Task
-from dpzv.parties.encoder import EncoderSpec
-from dpzv.parties.head import build_head
-from dpzv.parties.recipe import draw_up
-from dpzv.parties.terms import Offer
+from dpzv.vertical.open.encoder import EncoderSpec
+from dpzv.vertical.open.head import build_head
+from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.spec import EncoderInfo
 
 COUNTS = Counts(train=100, validation=10, test=10)
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -94,9 +94,9 @@ def encoder(source, method):
 
 
 def head(source, method):
-    offer = Offer(width=4, columns=4, features=4, per_unit=True, trainable=True, fitted=False)
+    offer = EncoderInfo(width=4, columns=4, features=4, per_unit=True, trainable=True, fitted=False)
     return build_head(
-        draw_up(config_for(method), COUNTS, Task(classes=("a", "b")), {"c": offer}), source
+        derive_plan(config_for(method), COUNTS, Task(classes=("a", "b")), {"c": offer}), source
     )
 
 

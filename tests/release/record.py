@@ -154,7 +154,7 @@ def killed(folder, at):
     The last checkpoints are from some steps before.
     """
     from dpzv.privacy.releases import Releases
-    from dpzv.runtime.cadence import Cadence
+    from dpzv.runs.progress import CheckpointTimer
 
     release, count = Releases.release, 0
 
@@ -171,7 +171,7 @@ def killed(folder, at):
 
     with (
         mock.patch.object(Releases, "release", watched),
-        mock.patch.object(Cadence, "due", property(lambda self: count <= at // 2)),
+        mock.patch.object(CheckpointTimer, "due", property(lambda self: count <= at // 2)),
         contextlib.suppress(Killed),
     ):
         yield
@@ -297,12 +297,12 @@ _NAMED = {  # choices that a validator knows, and the JSON schema does not
 
 def public_surface():
     import dpzv
+    from dpzv.audits.language.options import LanguageOptions
+    from dpzv.audits.options import Options
     from dpzv.config import Config
     from dpzv.data.catalogue import DATASETS
-    from dpzv.experiments.audit.language.options import LanguageOptions
-    from dpzv.experiments.audit.options import Options
-    from dpzv.experiments.sweep.spec import Spec
-    from dpzv.finetune.config import FinetuneConfig
+    from dpzv.finetuning.config import FinetuneConfig
+    from dpzv.sweeps.spec import Spec
 
     _NAMED["dataset"] = list(DATASETS)
     keys = {}

@@ -10,11 +10,11 @@ from federations import write_federation
 
 from dpzv import storage
 from dpzv.errors import InputError
-from dpzv.experiments.sweep import run_sweep, running
 from dpzv.report import sweep_lines, sweep_plots
 from dpzv.report.run_plots import read_log
 from dpzv.report.writing import write_report
-from dpzv.runtime.folder import SWEEP_PLOTS
+from dpzv.runs.directory import SWEEP_PLOTS
+from dpzv.sweeps import run_sweep, running
 
 # As mathtext, the part between the dollar signs is an error.
 AWKWARD = '_<script>"x"</script> $\\nope{$ & 銀行'

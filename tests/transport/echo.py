@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager
 
-from dpzv.parties.messages import Message
 from dpzv.transport.channel import Address
 from dpzv.transport.dialer import dial
 from dpzv.transport.hub import Hub
+from dpzv.transport.messages import Message
 from dpzv.transport.traffic import Traffic
 
 ANY_PORT = Address("127.0.0.1", 0)

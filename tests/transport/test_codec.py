@@ -6,8 +6,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpzv.parties.messages import Message, ProtocolError, as_octets
 from dpzv.transport import codec, wire_pb2
+from dpzv.transport.messages import Message, ProtocolError, as_octets
 from dpzv.transport.traffic import Traffic
 
 

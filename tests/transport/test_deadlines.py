@@ -13,18 +13,18 @@ from types import SimpleNamespace
 import grpc
 import pytest
 import torch
-from deployment.threads import DEADLINE, background, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from threads import DEADLINE, background, until
 from transport.echo import Echo, call, serving
 
 from dpzv.errors import RunError
-from dpzv.parties.messages import Message, ProtocolError
-from dpzv.runtime.hosting import ClientGone, attend
 from dpzv.transport import codec, dialer, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
 from dpzv.transport.deadlines import Deadline
 from dpzv.transport.dialer import Stream
 from dpzv.transport.hub import Hub
+from dpzv.transport.messages import Message, ProtocolError
+from dpzv.vertical.serve import ClientGone, wait_for_clients
 
 HELLO = Message("hello")
 DIRECT = [("grpc.enable_http_proxy", 0)]
@@ -111,7 +111,7 @@ def test_the_server_gives_up_on_a_client_that_talks_without_progress(habit):
             again = wire_pb2.Frame(data=b"x").SerializeToString()
         send(again)
         until(lambda: server.deadlines["bank"].heard)
-        waiting = background(attend, server, BANK, 0.3)
+        waiting = background(wait_for_clients, server, BANK, 0.3)
         until(lambda: send(again) or waiting.done())
     with pytest.raises(ClientGone, match=r"'bank' has made no progress for 0\.3 s"):
         waiting.result()
@@ -164,7 +164,7 @@ def test_a_client_that_does_not_read_a_long_answer_is_given_up():
         send(codec.encode(HELLO)[0])
         next(answers)
         with pytest.raises(ClientGone, match="'bank'"):
-            attend(server, BANK, 0.3)
+            wait_for_clients(server, BANK, 0.3)
 
 
 def test_a_client_that_was_given_up_must_come_back_on_a_new_link():

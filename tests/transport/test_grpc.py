@@ -5,15 +5,15 @@ import time
 import grpc
 import pytest
 import torch
-from deployment.threads import DEADLINE, Relay, background, until
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from threads import DEADLINE, Relay, background, until
 from transport.echo import Echo, call, serving
 
 from dpzv.errors import InputError, RunError
-from dpzv.parties.messages import Message, ProtocolError
 from dpzv.transport import codec, hub, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
 from dpzv.transport.dialer import LinkLost, NameInUse, ServerStopped, Stream
+from dpzv.transport.messages import Message, ProtocolError
 from simulations.federation import LOOPBACK, free_port
 
 HELLO = Message("hello")

@@ -7,15 +7,15 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from deployment.threads import Relay
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
+from threads import Relay
 from transport.echo import Echo, call, serving
 
 from dpzv.errors import InputError
-from dpzv.parties.messages import Message
 from dpzv.transport.certificates import issue
 from dpzv.transport.channel import Address
+from dpzv.transport.messages import Message
 from dpzv.transport.tls import Identity
 
 PEM = serialization.Encoding.PEM

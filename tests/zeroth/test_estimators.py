@@ -6,9 +6,9 @@ from torch import nn
 
 from dpzv.models.encoders import LinearEncoder, MlpEncoder, squash
 from dpzv.zeroth import estimators
-from dpzv.zeroth.descent import Descent
 from dpzv.zeroth.directions import Directions, units
 from dpzv.zeroth.estimators import DenseEstimator, UnitEstimator
+from dpzv.zeroth.sgd import NormalisedSGD
 
 CPU = torch.device("cpu")
 DIRECTIONS = Directions(b"seed")
@@ -100,7 +100,7 @@ def test_squash_is_a_scaled_tanh():
 def test_descent_wanders_by_its_reach_at_any_noise(noise):
     torch.manual_seed(0)
     weights = torch.zeros(2000)
-    descent = Descent([weights], reach=0.5, steps=200)
+    descent = NormalisedSGD([weights], reach=0.5, steps=200)
     for step in range(200):
         descent.step(step, [noise * torch.randn(2000)])
     assert weights.std() == pytest.approx(0.5, rel=0.05)

@@ -9,10 +9,10 @@ from torch import nn
 
 from dpzv.models.pretrained import computing, set_precision
 from dpzv.zeroth import layered, perturbation
-from dpzv.zeroth.descent import Descent
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
-from dpzv.zeroth.layered import LayeredDescent, LayeredEstimator
+from dpzv.zeroth.layered import LayeredEstimator, LayeredSGD
+from dpzv.zeroth.sgd import NormalisedSGD
 
 CPU = torch.device("cpu")
 TOKENS = torch.tensor([[0, 7, 7, 12, 2], [0, 9, 20, 5, 2]])
@@ -75,7 +75,7 @@ def test_updates_are_those_of_the_dense_form(monkeypatch):
     ours = nn.Linear(300, 100)
     plain, start = copy.deepcopy(ours), ours.weight.detach().clone()
     dense = DenseEstimator(plain, Directions(b"seed"), 2, 1e-3)
-    descents = LayeredDescent(estimator(ours), 0.1, 5), Descent(list(plain.parameters()), 0.1, 5)
+    descents = LayeredSGD(estimator(ours), 0.1, 5), NormalisedSGD(list(plain.parameters()), 0.1, 5)
     for step, slopes in enumerate(torch.randn(5, 2)):
         descents[0].step(step, [slopes])
         descents[1].step(step, dense.gradient(step, slopes))

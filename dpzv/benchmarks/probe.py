@@ -1,0 +1,132 @@
+"""One client with a backbone, alone in a fresh process, against a server that is only scripted.
+
+It reads its data, enrols and checkpoints as in a run, but skips the passes over all its rows.
+Standard input brings the job as JSON, and the last line of standard output is what was measured.
+"""
+
+import importlib
+import json
+import statistics
+import sys
+import time
+import tomllib
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dpzv.config import Config, build_config
+from dpzv.data.split import split
+from dpzv.errors import DpzvError
+from dpzv.models.pretrained import import_extra, load_config
+from dpzv.models.task import Task
+from dpzv.runs.directory import Folder
+from dpzv.runs.process import peak_memory
+from dpzv.transport import messages
+from dpzv.transport.messages import Message
+from dpzv.vertical.backbones import BackboneDataset
+from dpzv.vertical.client import ClientRun
+from dpzv.vertical.handshake import Welcome
+from dpzv.vertical.inputs import InMemoryInputs
+from dpzv.vertical.open.client import Training
+from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.spec import EncoderInfo
+
+
+class _Enrolled(Exception):
+    pass
+
+
+class _Run(ClientRun):
+    def begin(self, training: Training, keys: list[str]) -> None:
+        super().begin(training, keys)
+        raise _Enrolled
+
+
+def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    _import_all(config, client)
+    idle = peak_memory()
+    with Folder(out, client, False) as folder, _Run(config, folder, InMemoryInputs(), True) as run:
+        training = _enrol(run, config)
+        dataset, schedule = run.client.dataset, training.terms.plan.schedule
+        assert isinstance(dataset, BackboneDataset)
+        # What passes in micro-batches needs no more memory for more of them.
+        few = 2 * dataset.backbone.micro_batch if config.train.recompute else None
+
+        def step() -> None:
+            inputs = training.inputs()[:few]
+            training.learner.upload(training.step, inputs)
+            training.advance(inputs, torch.randn(training.method.reply_size(len(inputs))))
+
+        @torch.no_grad()
+        def forward() -> None:
+            training.encoder(training.inputs()[:few])
+
+        device = training.features.device
+        work = (step, forward) if timed else (step if schedule.steps else forward,)
+        seconds = [[_seconds(part, device) for part in work] for _ in range(steps)]
+        usage = run.trained(training)
+    medians = map(statistics.median, zip(*seconds, strict=True))
+    found = dict(zip(("step", "forward"), medians, strict=True)) if timed else {}
+    return found | usage.model_dump() | {"idle": idle, "rows": schedule.largest_batch}
+
+
+def _enrol(run: ClientRun, config: Config) -> Training:
+    data, talk = config.data, run.client.converse()
+    keys, counts = split(
+        run.client.dataset.keys,
+        config.seed,
+        data.validation_fraction,
+        data.test_fraction,
+        data.rows,
+    )
+    next(talk)
+    talk.send(Message(messages.HELLO, fields=Welcome(matched=True).model_dump()))
+    rows = Message(messages.ROWS, fields=counts.model_dump(), tensors=messages.key_tensors(keys))
+    offers = dict.fromkeys(config.client_names, talk.send(rows).parse(EncoderInfo))
+    terms = derive_plan(config, counts, Task(classes=("a", "b")), offers).terms
+    with suppress(_Enrolled):
+        talk.send(Message(messages.OFFER, fields=terms.model_dump()))
+    assert run.client.training is not None
+    return run.client.training
+
+
+def _import_all(config: Config, client: str) -> None:
+    """The modules that this client will need, so that they count as idle."""
+    section = config.client(client)
+    # Arrow imports pandas when it first meets a Python value.
+    text = section.encoder == "text"
+    modules = ["dpzv.data.texts", "pandas"] if text else ["dpzv.data.pictures"]
+    if section.encoder in ("text", "vision"):
+        described = load_config(str(section.pretrained), f"the encoder of client {client!r}")
+        modules.append(import_extra("transformers").MODEL_MAPPING[type(described)].__module__)
+        modules += ["transformers.models.auto.tokenization_auto"] * text
+    elif section.encoder != "cnn":
+        modules.append("torchvision.models")
+    for module in ("dpzv.transport.dialer", *modules):
+        importlib.import_module(module)
+    if section.tune == "lora":
+        import_extra("peft")
+
+
+def _seconds(work: Callable[[], None], device: torch.device) -> float:
+    """On a CPU the process's own time, which other work on the machine hardly moves."""
+    clock = time.process_time if device.type == "cpu" else time.perf_counter
+    started = clock()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return clock() - started
+
+
+if __name__ == "__main__":
+    job = json.load(sys.stdin)
+    try:
+        described = build_config(tomllib.loads(job["config"]))
+        answer = probe(described, job["client"], Path(job["out"]), job["steps"], job["timed"])
+    except DpzvError as error:
+        answer = {"error": str(error), "code": error.exit_code}
+    print(json.dumps(answer))

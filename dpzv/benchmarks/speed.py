@@ -1,0 +1,175 @@
+"""Speed, as ratios against the limits that this machine sets."""
+
+import json
+import math
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from dpzv.benchmarks.echo import bare_exchanges_per_second
+from dpzv.benchmarks.plain import plain_loop_seconds, untrained_parties
+from dpzv.benchmarks.runs import Bench, Cell, clients_of, table
+from dpzv.config import SERVER, Config, build_config
+from dpzv.runs.directory import METRICS_FILE
+from dpzv.runs.process import thread_share
+from dpzv.transport import codec
+from dpzv.transport.messages import STEP, Message
+from dpzv.vertical.simulation import simulate
+
+_PROCESSES = {"network.transport": "grpc", "train.evaluations": 0}
+_SLOWDOWN = 5
+_TINY = {
+    "data": {"dataset": "digits", "clients": 1},
+    "model": {"embedding_dim": 2},
+    "train": {"batch_size": 16, "directions": 1, "epochs": 40, "evaluations": 0},
+    "head": {"steps": 50, "hidden": 0},
+}
+
+
+def measure_speed(bench: Bench, repeats: int) -> dict[str, Any]:
+    threads = torch.get_num_threads()
+    try:
+        tables = [_overhead(bench, repeats), _exchanges(bench, repeats), _directions(bench)]
+    finally:
+        torch.set_num_threads(threads)
+    if len(bench.config.client_names) > 1:
+        tables.append(_straggler(bench))
+    return bench.write("speed", "Speed", tables)
+
+
+def _overhead(bench: Bench, repeats: int) -> dict[str, Any]:
+    runs, loops = [], defaultdict(list)
+    for _ in range(repeats):
+        runs.append(bench.run(_PROCESSES)["train_seconds"])
+        for threads in sorted({1, thread_share(1)}):
+            bench.announce(f"running the plain loop on {threads} threads")
+            torch.set_num_threads(threads)
+            with bench.scratch() as folder:
+                loops[threads].append(plain_loop_seconds(*untrained_parties(bench.config, folder)))
+    run, loop = statistics.median(runs), min(map(statistics.median, loops.values()))
+    return table(
+        "Training in processes, against a plain loop",
+        f"Medians of {repeats}. The loop calls the same kernels in one process, on one thread or "
+        "on all the cores, whichever is faster.",
+        {"processes": "seconds", "plain loop": "seconds", "ratio": "ratio"},
+        [[run, loop, run / loop]],
+    )
+
+
+def _exchanges(bench: Bench, repeats: int) -> dict[str, Any]:
+    ours, bare = [], []
+    for _ in range(repeats):
+        bench.announce("running a tiny model, and a bare stream")
+        result, moments = _step_moments(bench, build_config(_TINY | {"device": "cpu"}))
+        (client,) = clients_of(result)
+        up, down = (
+            client[f"step_bytes_{side}"] // client["steps"] for side in ("sent", "received")
+        )
+        ours.append(_rate(*moments.values()))
+        bare.append(bare_exchanges_per_second(up, down, client["steps"]))
+    rate, limit = statistics.median(ours), statistics.median(bare)
+    return table(
+        "Exchanges per second with a tiny model, against a bare stream",
+        f"Medians of {repeats}. One client on digits, with 16 rows and K = 1, noise and ledger on. "
+        f"The bare stream carries the same {up} bytes up and {down} down.",
+        {"dpzv": "count", "bare gRPC": "count", "ratio": "ratio"},
+        [[rate, limit, rate / limit]],
+    )
+
+
+def _directions(bench: Bench) -> dict[str, Any]:
+    torch.set_num_threads(1)
+    rows: list[list[Cell]] = []
+    for shape in "unit", "dense":
+        bench.announce(f"timing a client's step with {shape} directions")
+        (one, _), (many, product) = (_client_step(bench, shape, count) for count in (1, 32))
+        rows.append([shape, one, many, many / one, product])
+    columns = {"directions": "text", "K = 1": "seconds", "K = 32": "seconds", "ratio": "ratio"}
+    return table(
+        "A client's step at K = 32, against K = 1",
+        "One thread: gather the batch, probe, encode the upload, apply a reply. The last column "
+        "is the one matrix product that a linear encoder needs at K = 32.",
+        columns | {"product alone": "seconds"},
+        rows,
+    )
+
+
+def _client_step(bench: Bench, shape: str, count: int) -> tuple[float, float]:
+    config = bench.variant(
+        {"method": "dpzv", "train.directions": count, "train.direction_shape": shape}
+    )
+    with bench.scratch() as folder:
+        client = next(iter(untrained_parties(config, folder)[1].values()))
+    steps, offer = min(client.terms.plan.schedule.steps, 10), client.enrolment.offer
+
+    def step() -> None:
+        client.step %= steps
+        inputs = client.inputs()
+        upload = enumerate(client.learner.upload(client.step, inputs))
+        tensors = {str(index): tensor for index, tensor in upload if tensor is not None}
+        codec.encode(Message(STEP, tensors=tensors, precision=config.train.codec))
+        client.advance(inputs, torch.randn(count))
+
+    batch = client.inputs()
+    weights = batch.new_ones(
+        offer.features, offer.width + count * (1 if offer.per_unit else offer.width)
+    )
+    return _median_seconds(step), _median_seconds(lambda: (batch @ weights)[0, 0].item())
+
+
+def _straggler(bench: Bench) -> dict[str, Any]:
+    slow, *others = bench.config.client_names
+    epochs = {"train.epochs": min(bench.config.train.epochs or 5, 5)}
+
+    def rates(settings: Mapping[str, Any]) -> tuple[float, float, int]:
+        bench.announce(f"running with {dict(settings) or 'no client slowed'}")
+        result, moments = _step_moments(bench, bench.variant(_PROCESSES | epochs | dict(settings)))
+        rest = statistics.mean(_rate(moments[name]) for name in others)
+        return rest, _rate(moments[slow]), result["staleness"]["max"]
+
+    even = rates({})
+    delay = {f"clients.{slow}.delay": (_SLOWDOWN - 1) / even[1]}
+    bounds = {
+        "0 (a barrier)": 0,
+        "as configured": bench.config.train.max_staleness,
+        "inf": math.inf,
+    }
+    slowed = {name: rates(delay | {"train.max_staleness": bound}) for name, bound in bounds.items()}
+    barrier = slowed["0 (a barrier)"][0]
+    return table(
+        f"One client slowed {_SLOWDOWN}×",
+        f"Before each step it sleeps for {_SLOWDOWN - 1} of its undisturbed steps. Under a finite "
+        "bound, the others fall to its pace once they are that far ahead.",
+        {"max_staleness": "text", "others, steps/s": "count", "slowed, steps/s": "count"}
+        | {"largest staleness": "count", "others / barrier": "ratio"},
+        [["none slowed", *even, None]] + [[n, *r, r[0] / barrier] for n, r in slowed.items()],
+        ["others, steps/s"],
+    )
+
+
+def _step_moments(bench: Bench, config: Config) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """A run's result, and when the server answered each step of each client."""
+    moments = defaultdict(list)
+    with bench.scratch() as folder:
+        result = simulate(config, folder)
+        for row in map(json.loads, (folder / SERVER / METRICS_FILE).read_text().splitlines()):
+            if row["kind"] == "step":
+                moments[row["client"]].append(row["seconds"])
+    return result, moments
+
+
+def _rate(moments: list[float]) -> float:
+    return max(len(moments) - 1, 1) / max(moments[-1] - moments[0], 1e-4)
+
+
+def _median_seconds(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(60):
+        started = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds)

@@ -1,1 +1,0 @@
-"""Experiments that are made of ordinary runs."""

@@ -1,6 +1,0 @@
-"""The audit of a fine-tuning config: two bounds on ε, and what the model memorised."""
-
-from dpzv.experiments.audit.language.options import LanguageOptions
-from dpzv.experiments.audit.language.running import audit_finetune, audit_language
-
-__all__ = ["LanguageOptions", "audit_finetune", "audit_language"]

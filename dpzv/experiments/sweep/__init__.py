@@ -1,5 +1,0 @@
-"""A grid of configs times seeds, each an ordinary run. See docs/experiments.md."""
-
-from dpzv.experiments.sweep.running import run_sweep
-
-__all__ = ["run_sweep"]

@@ -1,5 +1,0 @@
-"""DP-SGD's gradient: each row's own, clipped over all trainable tensors, summed and noised."""
-
-from dpzv.finetune.gradients.private import PrivateGradient
-
-__all__ = ["PrivateGradient"]

@@ -1,0 +1,72 @@
+"""The two ways to hold a micro-batch's per-row gradients: as factors, or built in full."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+from dpzv.finetuning.gradients.norms import Factored, cross_terms, own_terms
+from dpzv.finetuning.gradients.terms import Dense, Outer, Term
+
+
+class GhostRows:
+    """Keeps the factors, and builds a weight's per-row gradients only where those are smaller."""
+
+    def __init__(self, weights: Mapping[str, Tensor], losses: Tensor) -> None:
+        self._weights = weights
+        self._losses = losses.detach()
+        self._terms: dict[str, list[Term]] = defaultdict(list)
+
+    def keep(self, name: str, term: Term) -> None:
+        self._terms[name].append(term)
+
+    def norms(self) -> Tensor:
+        """[rows] float64, and NaN for a row whose loss is not finite."""
+        squares = 0 * self._losses.double()
+        for name, terms in self._terms.items():
+            uses = [term for term in terms if not isinstance(term, Dense)]
+            if len(uses) == len(terms) and not self._is_small(name, uses):
+                squares += self._squared_norms(uses).to(squares.device)
+            else:
+                terms[:] = [built := self._built(name, terms)]
+                squares += built.squared_norms().to(squares.device)
+        return squares.sqrt()
+
+    def add_to(self, totals: Iterable[Tensor], scales: Tensor) -> Iterator[Tensor]:
+        for name, total in zip(self._weights, totals, strict=True):
+            terms = self._terms.pop(name, [])
+            while terms:
+                terms.pop().add_to(total, scales.to(total.device))
+            yield total
+
+    def _squared_norms(self, uses: list[Factored]) -> Tensor:
+        return own_terms(uses) + cross_terms(uses)
+
+    def _is_small(self, name: str, uses: list[Factored]) -> bool:
+        """As a LoRA matrix is, beside a long text's factors. It would be built in float64."""
+        factors = sum(
+            use.right[0].numel() + (use.left[0].numel() if isinstance(use, Outer) else 0)
+            for use in uses
+        )
+        return 2 * self._weights[name].numel() <= factors
+
+    def _built(self, name: str, terms: list[Term]) -> Dense:
+        if len(terms) == 1 and isinstance(terms[0], Dense):
+            return terms[0]
+        weight = self._weights[name]
+        gradients = weight.new_zeros(len(self._losses), *weight.shape, dtype=torch.float64)
+        for term in terms:
+            term.build(gradients)
+        return Dense(gradients)
+
+
+class BuiltRows(GhostRows):
+    """Per-sample clipping: every row's whole gradient, built during the backward pass."""
+
+    def keep(self, name: str, term: Term) -> None:
+        weight, terms = self._weights[name], self._terms[name]
+        if not terms:
+            terms.append(Dense(weight.new_zeros(len(self._losses), *weight.shape)))
+        assert isinstance(terms[0], Dense)
+        term.build(terms[0].values)

@@ -1,0 +1,178 @@
+"""A fine-tuning run and its directory, from the config to `result.json`."""
+
+import json
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from dpzv import storage
+from dpzv.config import SERVER
+from dpzv.config.loading import to_toml
+from dpzv.errors import InputError, RunError
+from dpzv.finetuning import result
+from dpzv.finetuning.config import FinetuneConfig
+from dpzv.finetuning.corpus import Corpus
+from dpzv.finetuning.examples import digest
+from dpzv.finetuning.job import Job
+from dpzv.finetuning.reading import read_corpus
+from dpzv.finetuning.recipe import Recipe, derive_plan
+from dpzv.finetuning.saving import MODEL_FOLDER, save_model
+from dpzv.finetuning.training import Learner, Training
+from dpzv.privacy.randomness import SecretRandom
+from dpzv.privacy.releases import Releases
+from dpzv.privacy.single import STEPS, SinglePlan
+from dpzv.runs.budget import lifetime_account, lifetime_budget
+from dpzv.runs.directory import (
+    CHECKPOINT_FILE,
+    CONFIG_FILE,
+    METRICS_FILE,
+    RESULT_FILE,
+    Folder,
+    require_usable,
+)
+from dpzv.runs.progress import Progress, ignore
+from dpzv.zeroth.estimators import trainable
+
+_HELD_OUT = ("validation", "test")
+_ACCOUNTING_SECONDS = 2.0
+_LIVE_COARSENESS = 20.0
+
+
+def finetune(
+    config: FinetuneConfig,
+    out: Path,
+    resume: bool = False,
+    report: Callable[[Progress], None] = ignore,
+    corpus: Corpus | None = None,
+    rows: int | None = None,
+    intercept: Callable[[Job, Recipe, Learner], Learner] | None = None,
+) -> dict[str, Any]:
+    """Run, or go on with the run in `out`, and return `result.json`.
+
+    The last three are for audits. `corpus` takes the place of the config's data, and `rows` of its
+    number of training rows in the plan. `intercept` sees the untrained job before anything is
+    charged, and returns the learner that is to be trained.
+    """
+    require_usable(out, SERVER, resume)
+    if (out / RESULT_FILE).exists():
+        with Folder(out, SERVER, resume) as folder:
+            folder.record(config.lasting_settings())
+        return storage.read_json(out / RESULT_FILE)
+    corpus = corpus or read_corpus(config)
+    with Folder(out, SERVER, resume) as folder:
+        record = folder.record(config.lasting_settings())
+        rows = rows or len(corpus.train)
+        recipe = Recipe(**record["recipe"]) if record else derive_plan(config, rows)
+        plan = recipe.plan
+        budget = lifetime_budget(config, plan.neighbours)
+        if budget and not record:
+            budget.check(plan.epsilon, plan.delta)
+        unspent = None if plan.epsilon is None else 0.0
+
+        def reading(done: int, total: int) -> None:
+            report(Progress("running the frozen model", done, total, unspent, "rows"))
+
+        job = Job(config, corpus, reading)
+        if record:
+            _require_same(job, record)
+        random = SecretRandom(config.privacy.insecure_noise_seed)
+        learner = job.learner(recipe, random)
+        if intercept:
+            learner = intercept(job, recipe, learner)
+        if not record:
+            report(Progress("scoring the untrained model", 0, plan.steps, unspent))
+            record = _begin(job, recipe, folder)
+        storage.write_bytes(out / CONFIG_FILE, to_toml(config).encode(), 0o644)
+        account = lifetime_account(config, record["run"], plan.epsilon, plan.delta, plan.neighbours)
+        releases = Releases(folder.path, record["run"], {STEPS: plan.steps}, False, account)
+        with closing(releases):
+            training = Training(learner, plan, releases, random, folder.path / CHECKPOINT_FILE)
+            training.run(_Observer(job, training, plan, releases, folder.path, report))
+        report(Progress("scoring", plan.steps, plan.steps, plan.epsilon))
+        described = result.describe(job, recipe, training, learner.clip)
+        del learner
+        return _conclude(job, plan, training, folder, described | record["untrained"])
+
+
+def _begin(job: Job, recipe: Recipe, folder: Folder) -> dict[str, Any]:
+    record = {
+        "run": secrets.token_hex(8),
+        "recipe": recipe.model_dump(),
+        "model": job.identity,
+        "data": digest(job.parts["train"]),
+        "untrained": {f"{part}_untrained": job.score(part, untrained=True) for part in _HELD_OUT},
+    }
+    with folder.starting(job.config.lasting_settings(), record):
+        run = str(record["run"])
+        Releases(folder.path, run, {STEPS: recipe.plan.steps}, create=True).close()
+        start = {"kind": "start", "format_version": storage.FORMAT_VERSION}
+        storage.write_bytes(folder.path / METRICS_FILE, json.dumps(start).encode() + b"\n")
+    return record
+
+
+def _require_same(job: Job, record: dict[str, Any]) -> None:
+    if record["model"] != job.identity:
+        raise InputError("model.name is not the model that this run began with. Restore it.")
+    if record["data"] != digest(job.parts["train"]):
+        raise InputError(
+            "the training rows are not those that this run began with. Restore the file, or start "
+            "a new run."
+        )
+
+
+def _conclude(
+    job: Job, plan: SinglePlan, training: Training, folder: Folder, described: dict[str, Any]
+) -> dict[str, Any]:
+    card = result.card(job, plan)
+    scores = {part: job.score(part) for part in _HELD_OUT}
+    weights = trainable(job.subject.module).values()
+    unscored = any(found and found["log_loss"] is None for found in scores.values())
+    if unscored or not all(weight.isfinite().all() for weight in weights):
+        raise RunError(
+            "training diverged, so no model is saved. Lower train.learning_rate or train.rate."
+        )
+    # Scripts read these keys in every result. With one party there is no other head to refit.
+    scores |= {f"{part}_refit": scores[part] for part in _HELD_OUT}
+    described["model"]["folder"] = f"{SERVER}/{MODEL_FOLDER}" if job.config.model.save else None
+    if job.config.model.save:
+        job.subject.settle()
+        save_model(job.network, folder.path / MODEL_FOLDER, card)
+    document = card | described | scores | {"parties": result.party(job, training)}
+    storage.write_json(folder.out / RESULT_FILE, document, 0o644)
+    (folder.path / CHECKPOINT_FILE).unlink(missing_ok=True)
+    return storage.read_json(folder.out / RESULT_FILE)
+
+
+class _Observer:
+    """After each step: shows the progress, and now and then scores the validation rows."""
+
+    def __init__(
+        self,
+        job: Job,
+        training: Training,
+        plan: SinglePlan,
+        releases: Releases,
+        folder: Path,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self._job, self._training, self._plan, self._releases = job, training, plan, releases
+        self._path, self._report = folder / METRICS_FILE, report
+        count, logged = job.config.train.evaluations, releases.next_index(STEPS)
+        points = (plan.steps * point // count for point in range(1, count))
+        self._points = {step for step in points if step > logged and job.parts["validation"]}
+        self._epsilon: float | None = None
+        self._accounted = -_ACCOUNTING_SECONDS
+
+    def __call__(self) -> None:
+        step = self._training.step
+        if time.monotonic() - self._accounted >= _ACCOUNTING_SECONDS:
+            self._epsilon = self._plan.spent(self._releases.charged[STEPS], _LIVE_COARSENESS)
+            self._accounted = time.monotonic()
+        self._report(Progress("training", step, self._plan.steps, self._epsilon))
+        if step in self._points:
+            row = {"kind": "evaluation", "step": step, "validation": self._job.score("validation")}
+            with storage.writing(self._path), self._path.open("a") as file:
+                file.write(json.dumps(row) + "\n")

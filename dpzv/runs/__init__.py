@@ -1,0 +1,1 @@
+"""What vertical training and fine-tuning share: the run directory, budget and processes."""

@@ -1,0 +1,58 @@
+"""A party's own process: its share of the cores, its peak memory, and signals."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+class Interrupted(BaseException):
+    """SIGTERM or Ctrl-C. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+def thread_share(parties: int) -> int:
+    """How many threads each of `parties` processes on this machine may use."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, cores // parties)
+
+
+def peak_memory() -> int:
+    """The most resident bytes that this process has had."""
+    # On Linux `ru_maxrss` starts from the parent's peak, so it would count the launcher too.
+    with suppress(OSError, IndexError):
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Raise `Interrupted` at the first signal. Later ones would only break the clean-up."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    raised = False
+
+    def interrupt(number: int, _: object) -> None:
+        nonlocal raised
+        if not raised:
+            raised = True
+            raise Interrupted("Ctrl-C (SIGINT)" if number == signal.SIGINT else "SIGTERM")
+
+    earlier = {n: signal.signal(n, interrupt) for n in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+def return_free_memory() -> None:
+    if arrow := sys.modules.get("pyarrow"):
+        arrow.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's alone
+        trim(0)

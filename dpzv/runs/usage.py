@@ -1,0 +1,38 @@
+"""A party's device, and what it reports about its use of the machine."""
+
+import os
+from typing import Annotated
+
+import torch
+from pydantic import Field
+
+from dpzv.config import Config
+from dpzv.models.devices import select_device
+from dpzv.record import Record
+from dpzv.runs.process import peak_memory
+
+_Bytes = Annotated[int, Field(ge=0, lt=2**60)]
+
+
+class Usage(Record):
+    """What a party reports about its process."""
+
+    pid: Annotated[int, Field(ge=0, lt=2**40)]
+    device: Annotated[str, Field(max_length=32)]
+    peak_memory_bytes: _Bytes
+    peak_cuda_bytes: _Bytes | None = None
+    upload_epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
+    upload_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+
+
+def party_device(config: Config, party: str) -> torch.device:
+    return select_device(config.party(party).device or config.device, party)
+
+
+def measure_usage(device: torch.device) -> Usage:
+    return Usage(
+        pid=os.getpid(),
+        device=str(device),
+        peak_memory_bytes=peak_memory(),
+        peak_cuda_bytes=torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
+    )

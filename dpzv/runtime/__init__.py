@@ -1,1 +1,0 @@
-"""Running parties: their data, folders, processes and recovery."""

@@ -1,0 +1,193 @@
+"""A client's images or text, with the backbone that reads them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dpzv.config import Config
+from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
+from dpzv.data.projection import fit_projection
+from dpzv.errors import InputError
+from dpzv.models.backbones import Backbone, Settings, load_backbone
+from dpzv.models.deep import BackboneOptions
+from dpzv.models.fingerprint import mismatch_hint
+from dpzv.models.prefix import remembered
+from dpzv.runs.process import return_free_memory
+from dpzv.runs.usage import party_device
+from dpzv.vertical import datasets
+from dpzv.vertical.open.encoder import starting
+from dpzv.vertical.open.methods import method_class
+
+
+@dataclass(frozen=True)
+class Samples:
+    party: str
+    keys: list[str]
+    values: NDArray[Any]  # [rows, ...]: pixels as bytes, or tokens
+    columns: PartyDataset | None = None  # the rest of a table that has text
+    text_names: Sequence[str] = ()
+
+
+class BackboneDataset(PartyDataset):
+    """A frozen backbone is preprocessing, and a row's features are its output.
+
+    Under a tuned one they are the sample itself. A table's other columns follow in both cases.
+    `dry` gives every row the first one's output, which is enough to make a plan.
+    """
+
+    def __init__(
+        self,
+        samples: Samples,
+        backbone: Backbone,
+        components: int | None = None,
+        cache_dir: Path | None = None,
+        dry: bool = False,
+    ) -> None:
+        self.party, self.keys, self.text_names = samples.party, samples.keys, samples.text_names
+        self.backbone = backbone
+        self.tuned = backbone.settings.tune != "head"
+        self._values = samples.values.reshape(len(samples.keys), -1)
+        self._columns = samples.columns
+        self._components = None if self.tuned else components
+        self._cache_dir = cache_dir
+        self._dry = dry
+        self._expected: Rows = np.empty(0, np.int64)
+        self._pooled: Matrix | None = None  # of the expected rows
+
+    @property
+    def notices(self) -> list[str]:
+        return self._columns.notices if self._columns else []
+
+    def expect(self, rows: Rows) -> None:
+        # In the file's order, so that a cached result serves every seed's split.
+        self._expected, self._pooled = np.unique(rows), None
+
+    def release(self) -> None:
+        self._values = self._values[:0].copy()
+
+    def fit(self, rows: Rows) -> Preprocessing:
+        return Preprocessing(
+            columns=self._columns.fit(rows).columns if self._columns else (),
+            projection=fit_projection(self._output(rows), self._components)
+            if self._components
+            else None,
+            backbone=self.backbone.fingerprint.value,
+        )
+
+    def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:
+        """Pixels that a tuned backbone is to read stay bytes."""
+        if not self.backbone.fingerprint.matches(preprocessing.backbone):
+            raise InputError(
+                f"the backbone of client {self.party!r} is not the one that this run began with. "
+                "Set `pretrained` to the same weights, at the same precision and size."
+                + mismatch_hint(preprocessing.backbone)
+            )
+        matrix = self._values[rows] if self.tuned else self._output(rows)
+        self.expect(rows[:0])
+        if preprocessing.projection is not None:
+            matrix = preprocessing.projection.apply(matrix)
+        if self._columns is None or not preprocessing.columns:
+            return matrix
+        return np.hstack([matrix, self._columns.encode(preprocessing, rows)], dtype=np.float32)
+
+    def contents(self, preprocessing: Preprocessing, rows: Rows) -> Iterator[bytes]:
+        for first in range(0, len(rows), 1024):
+            yield self._values[rows[first : first + 1024]].tobytes()
+        yield from self._columns.contents(preprocessing, rows) if self._columns else ()
+
+    def raw_width(self, preprocessing: Preprocessing) -> int:
+        return self.backbone.inputs + (
+            self._columns.raw_width(preprocessing) if self._columns else 0
+        )
+
+    def _output(self, rows: Rows) -> Matrix:
+        if self._dry:
+            return self._run(rows[:1]).numpy().repeat(len(rows), axis=0)
+        if not np.isin(rows, self._expected).all():
+            self.expect(rows)
+        if self._pooled is None:
+            pooled = remembered(self._cache_dir, self._key(), lambda: self._run(self._expected))
+            self._pooled = pooled.numpy()
+        return self._pooled[np.searchsorted(self._expected, rows)]
+
+    def _key(self) -> Iterator[str | bytes]:
+        yield from ("pooled", self.backbone.fingerprint.value)
+        yield self._values[self._expected].tobytes()
+
+    @torch.no_grad()
+    def _run(self, rows: Rows) -> Tensor:
+        backbone = self.backbone
+        pooled = torch.empty(len(rows), backbone.width)
+        for piece in backbone.pieces(len(rows)):
+            pooled[piece] = backbone(
+                torch.from_numpy(self._values[rows[piece]]).to(backbone.device)
+            )
+        return pooled
+
+
+if TYPE_CHECKING:
+    from dpzv.data.tabular import TableDataset
+
+_SETTINGS = {field.name for field in fields(Settings)}
+
+
+def dataset_samples(config: Config, client: str) -> Samples:
+    if config.holds(client) == "images":
+        pixels, test_rows = datasets.read_pixels(config, client)
+        return Samples(client, numbered_keys(len(pixels), test_rows), pixels)
+    keys, columns = datasets.read_passages(config, client)
+    return Samples(client, keys, _tokens(config, client, columns))
+
+
+def table_samples(config: Config, table: "TableDataset") -> Samples:
+    names = config.client(table.party).text or []
+    tokens = _tokens(config, table.party, [table.texts(name) for name in names])
+    return Samples(table.party, table.keys, tokens, table, names)
+
+
+def with_backbone(config: Config, samples: Samples, dry: bool = False) -> BackboneDataset:
+    """The tokenizer and the files' text are gone by now, so they and the weights never add up."""
+    client, section = samples.party, vars(config.client(samples.party))
+    settings = Settings(
+        **{key: value for key, value in section.items() if key in _SETTINGS and value is not None},
+        micro_batch=config.train.micro_batch,
+        backpropagated=config.method is not None and method_class(config.method).backpropagates,
+    )
+    shape, device = samples.values.shape[1:], party_device(config, client)
+    return_free_memory()
+    with starting(config.seed, f"{client} backbone"):
+        backbone = load_backbone(settings, shape, device, _role(client))
+    return_free_memory()
+    return BackboneDataset(samples, backbone, config.model.components, _cache_dir(config), dry)
+
+
+def effort(config: Config, client: str) -> BackboneOptions:
+    train = config.train
+    return BackboneOptions(
+        directions=train.backbone_directions or train.directions or 1,
+        rate=train.backbone_rate,
+        recompute=bool(train.recompute),
+        cache=bool(config.client(client).cache),
+        cache_dir=_cache_dir(config),
+    )
+
+
+def _tokens(config: Config, client: str, columns: Sequence[Sequence[str]]) -> NDArray[Any]:
+    from dpzv.models.backbones.transformers import tokenise
+
+    section = config.client(client)
+    return tokenise(str(section.pretrained), columns, section.max_tokens, _role(client))
+
+
+def _cache_dir(config: Config) -> Path | None:
+    return Path(config.model.cache_dir) if config.model.cache_dir else None
+
+
+def _role(client: str) -> str:
+    return f"the encoder of client {client!r}"

@@ -1,0 +1,1 @@
+"""The open protocol: clients upload embeddings, and get clipped, noised replies."""

@@ -1,0 +1,114 @@
+"""A client's encoder at its start."""
+
+import hashlib
+import math
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from dpzv.config import Config
+from dpzv.data.dataset import Matrix
+from dpzv.data.projection import axes_need, principal_axes
+from dpzv.data.split import Counts
+from dpzv.errors import InputError
+from dpzv.memory import require_memory
+from dpzv.models.backbones import Backbone
+from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
+from dpzv.models.deep import BackboneOptions, DeepEncoder
+from dpzv.models.encoders import ENCODERS, LinearEncoder
+from dpzv.vertical.open.footprint import client_needs
+from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.base import Link, batch_count
+from dpzv.vertical.open.module_checks import try_encoder
+
+_DEFAULT_WIDTH = 32
+# Half-whitening lifts rare categories and bins, which a noisy head would otherwise never learn.
+_WHITENING = 0.5
+
+
+def starting(seed: int, name: str) -> AbstractContextManager[None]:
+    """Inside it, new weights depend on the seed and the name alone."""
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    return seeded(int.from_bytes(digest[:7], "little"))
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    client: str
+    source: ModuleSource
+    width: int | None
+    seed: int
+    tuned: tuple[Backbone, BackboneOptions] | None = None  # then it takes the place of `source`
+
+    def build(self, features: int) -> tuple[nn.Module, int]:
+        """The module at its random start, and its width."""
+        width = self.width or min(features, _DEFAULT_WIDTH)
+        role = f"the encoder of client {self.client!r}"
+        with starting(self.seed, self.client):
+            if self.tuned is not None:
+                width = self.width or _DEFAULT_WIDTH
+                return DeepEncoder(self.tuned[0], features, width, self.tuned[1]), width
+            if isinstance(self.source, str) and self.source in ENCODERS:
+                return ENCODERS[self.source](features, width), width
+            module, outputs = build(self.source, features, width, role)
+        if self.width not in (None, outputs):
+            raise InputError(f"{role} has {outputs} outputs, but embedding_dim is {self.width}")
+        return module, outputs
+
+    def prepare(
+        self, config: Config, counts: Counts, features: int, fitted: bool, device: torch.device
+    ) -> tuple[nn.Module, int]:
+        """`build` for a new run, which refuses what training could not do.
+
+        It belongs before the offer, on which the server reserves its budget. `fitted` says
+        whether the preprocessing was.
+        """
+        method = config.method or ("dpzv" if config.data.dataset else None)
+        built_in = self.tuned is None and isinstance(self.source, str) and self.source in ENCODERS
+        linear = built_in and self.source == "linear"
+        if built_in:  # sizes first, since the weights themselves may not fit
+            width = self.width or min(features, _DEFAULT_WIDTH)
+            weights = (features + 1) * width if linear else features + width
+        else:
+            module, width = self.build(features)
+            top = module.top if isinstance(module, DeepEncoder) else module
+            weights = sum(weight.numel() for weight in top.parameters())
+        train, steps = config.train, None
+        # Left to choose, the server trains no encoder that is as wide as its input.
+        kind = method_class(method or ("dpzv" if width < features else "frozen"))
+        if kind.tuning.weak.epochs:
+            directions = train.directions or kind.tuning.weak.directions
+            per_unit = linear and train.direction_shape == "unit"
+            steps = kind(Link(self.client, width, directions, per_unit, self.seed))
+        batch = math.ceil(counts.train / batch_count(counts.train, train.batch_size))
+        needs = list(client_needs(config, steps, counts, batch, width, weights))
+        if linear and (config.model.init == "pca" or (config.model.init is None and fitted)):
+            keys = 'their number with `use` or `drop`, set model.init = "random"'
+            needs.append(axes_need(features, keys))
+        require_memory(f"client {self.client!r}", needs, device)
+        if built_in:
+            return self.build(features)
+        if self.tuned is None:
+            try_encoder(module, features, method, device, self.client)
+        return module, width
+
+
+def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float) -> float:
+    """Set the start, and return the size of weight by which updates are scaled."""
+    if isinstance(encoder, DeepEncoder):
+        if pca:
+            with torch.no_grad():
+                rows = torch.from_numpy(training_rows).to(encoder.backbone.device)
+                training_rows = encoder.features(rows).cpu().numpy()
+        encoder = encoder.top
+    if not isinstance(encoder, LinearEncoder):
+        return 2 * weight_scale(encoder)
+    if pca:
+        encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features, _WHITENING))
+    scale = float(encoder.linear.weight.detach().square().mean().sqrt())
+    if not pca:
+        with torch.no_grad():
+            encoder.linear.weight *= gain
+    return scale

@@ -1,0 +1,88 @@
+"""The server's main thread while clients talk to it over gRPC: deadlines and stopping."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from dpzv.errors import InputError, RunError
+from dpzv.transport.channel import Address
+from dpzv.transport.hub import Hub
+from dpzv.transport.messages import Service
+from dpzv.transport.tls import Identity
+from dpzv.transport.traffic import Traffic
+from dpzv.vertical.handshake import Handshake
+from dpzv.vertical.matching import OverlapError
+
+log = logging.getLogger("dpzv.server")
+
+_POLL_SECONDS = 0.05
+_LINGER_SECONDS = 20.0
+
+
+class ClientGone(RunError):
+    """Its text names a client and a deadline only, so the other clients may be told."""
+
+
+@contextmanager
+def listening(
+    service: Service,
+    clients: Sequence[str],
+    traffic: Traffic,
+    address: Address,
+    identity: Identity | None,
+) -> Iterator[Hub]:
+    """On a failure, clients hear public facts or a fixed text, never the error's own."""
+    hub, reason = Hub(service, clients, traffic, address, identity), None
+    try:
+        mode = f"with mutual TLS, as {identity.names}" if identity else "WITHOUT encryption"
+        log.info("listening on %s %s, for %s", hub.address, mode, ", ".join(clients))
+        yield hub
+    except OverlapError as error:
+        reason = error.public
+        raise
+    except ClientGone as error:
+        reason = str(error)
+        raise
+    except InputError:
+        reason = "it cannot go on as it is set up, and its own log says why"
+        raise
+    finally:
+        hub.stop(reason)
+
+
+def wait_for_clients(
+    hub: Hub,
+    handshake: Handshake,
+    timeout: float,
+    tick: Callable[[], None] = lambda: None,
+    go_on_without: Callable[[str], bool] = lambda client: False,
+) -> None:
+    """Return once no client is awaited. One without progress for `timeout` seconds is gone."""
+    while True:
+        with hub.lock:
+            if hub.failure is not None:
+                raise hub.failure
+            if not (awaited := handshake.awaited()):
+                return
+            for client in awaited:
+                if hub.silence(client) <= timeout:
+                    continue
+                deadline = hub.deadlines[client]
+                fault = "made no progress" if deadline.heard else "not been heard from"
+                why = f"client {client!r} has {fault} for {timeout:g} s (network.timeout)"
+                if not go_on_without(client):
+                    again = "with --resume" if handshake.purpose == "train" else "again"
+                    raise ClientGone(f"{why}. Once it is back, start every party {again}.")
+                deadline.expired = True
+                log.warning("%s. The others go on with its last embeddings.", why)
+                hub.lock.notify_all()
+            tick()
+        time.sleep(_POLL_SECONDS)
+
+
+def linger(staying: Callable[[], Sequence[str]], timeout: float) -> None:
+    """Give a client whose last answer was lost a chance to ask again."""
+    deadline = time.monotonic() + min(timeout, _LINGER_SECONDS)
+    while staying() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

@@ -1,0 +1,147 @@
+"""Label leakage and reconstruction, and the fitting that both rest on."""
+
+import base64
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import tiny
+import torch
+from federations import REPOSITORY, write_federation
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LinearRegression
+
+from dpzv.audits.factoring import View, shared_factors
+from dpzv.audits.inference import explained, predictions
+from dpzv.audits.pictures import assemble
+from dpzv.config import load_config
+from dpzv.report.audit_findings import best
+from dpzv.report.audit_page import audit_page
+
+MNIST = REPOSITORY / "configs" / "mnist.toml"
+DIGITS = {"data.dataset": "digits", "data.clients": 2, "train.epochs": 3, "train.batch_size": 200}
+
+
+def test_the_linear_model_is_least_squares_where_there_is_no_noise():
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(60, 5, generator=random, dtype=torch.float64) + 3
+    targets = rows @ torch.randn(5, 2, generator=random, dtype=torch.float64) - 7
+    expected = LinearRegression().fit(rows[:20], targets[:20]).predict(rows[20:])
+    assert np.allclose(next(predictions(rows[:20], targets[:20], rows[20:])), expected, atol=1e-3)
+
+
+def test_factoring_recovers_rows_that_no_single_upload_determines():
+    random = torch.Generator().manual_seed(0)
+    rows = torch.randn(400, 12, generator=random)
+    views = [
+        View(batch, rows[batch] @ torch.randn(12, 4, generator=random) + 1)
+        for _ in range(10)
+        for batch in torch.randperm(400, generator=random).chunk(4)
+    ]
+    factors = shared_factors(views, 400, 12)
+    assert explained(next(predictions(factors[:20], rows[:20], factors[20:])), rows[20:]) > 0.999
+
+
+def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, tmp_path):
+    audit = run_audit({"audit.parts": "labels", "audit.epsilons": [1, math.inf]})
+    runs = {(run["method"], run["epsilon"]): run for run in audit["labels"]["runs"]}
+    assert audit["labels"]["metric"] == "auc"
+    for method in "split", "vafl":
+        assert best(runs[method, None], "sign") > 0.99
+        assert best(runs[method, 1], "sign", "size") < 0.62
+    own = best(runs["dpzv", 1], "features")
+    assert best(runs["dpzv", None], "sign", "size") < own < 0.9
+    assert own > 0.75
+    assert best(runs["vafl", None], "noise") < 0.6
+    assert best(runs["dpzv", 1], "guess") == 0.5
+    assert "does not hold" in audit_page(audit, tmp_path)  # the noise is seeded
+
+
+def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, federation):
+    path = federation.parent / "labels.csv"
+    pd.read_csv(path).assign(y=np.random.default_rng(0).random(600)).to_csv(path, index=False)
+    settings = {"server.label_range": [0.0, 1.0], "audit.epsilons": math.inf, "train.epochs": 9}
+    settings |= {"audit.parts": "labels", "audit.most_replies": 40}
+    labels = run_audit(settings | {"audit.methods": "vafl,label-rr,frozen"})["labels"]
+    vafl, refused, frozen = labels["runs"]
+    assert labels["metric"] == "r2"
+    assert best(vafl, "sign") > 0.6
+    assert best(vafl, "features", "encoder", "encoder_unseen") < 0.05
+    assert (vafl["shortened"], vafl["epochs"]) == (True, 2)
+    assert "classification" in refused["skipped"]
+    assert best(frozen, "sign", "size") is None
+
+
+def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_path):
+    path, hostile = federation.parent / "bank.csv", "<script>$x$"
+    pd.read_csv(path).rename(columns={"x0": hostile}).to_csv(path, index=False)
+    settings = {"audit.known_rows": 20, "audit.directions": 8, "audit.widths": 2}
+    audit = run_audit(settings | {"audit.parts": "features"})
+    (run,) = audit["features"]["runs"]
+    assert run["as_configured"]
+    assert min(client["r2"] for client in run["clients"].values()) > 0.999
+    assert run["clients"]["bank"]["columns"][hostile] > 0.999
+    assert "fitted" in audit["features"]["notes"][0]
+    page = audit_page(audit, tmp_path)
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+
+
+def test_a_frozen_narrow_encoder_gives_away_its_width_and_no_more(run_audit):
+    settings = {"method": "frozen", "model.init": "random", "audit.widths": [1, 4]}
+    narrow, wide = run_audit(settings | {"audit.parts": "features"})["features"]["runs"]
+    assert narrow["directions"] is None
+    assert best(narrow, "r2") < 0.5
+    assert best(wide, "r2") > 0.99
+
+
+def test_images_fade_with_fewer_directions_and_vanish_under_upload_noise(run_audit, tmp_path):
+    settings = {"audit.directions": [1, 32], "audit.widths": 2, "audit.clients": "client2"}
+    audit = run_audit(DIGITS | settings | {"audit.parts": "features"}, MNIST)
+    few, many, *noised = (best(run, "r2") for run in audit["features"]["runs"])
+    assert few + 0.3 < many
+    assert many > 0.9
+    assert len(noised) == 2
+    assert max(noised) < 0.1
+    assert "True and rebuilt images" in audit_page(audit, tmp_path)
+
+
+@pytest.mark.parametrize("cut", ["strips", "patches"])
+def test_pieces_go_back_where_they_were_cut(cut):
+    from dpzv.vertical.inputs import InMemoryInputs, open_client
+
+    config = load_config(MNIST, {"data.dataset": "digits", "data.cut": cut})
+    roots = {}
+    for name in config.client_names:
+        (content,) = open_client(config, name, InMemoryInputs()).contents(None, np.arange(3))
+        roots[name] = (torch.tensor(list(content)).view(3, -1) / 255).sqrt()
+    picture = assemble(config, roots)
+    shown = np.frombuffer(base64.b64decode(picture["pixels"]), np.uint8).reshape(picture["shape"])
+    assert (shown[..., 0] == load_digits().images[:3] * 255 // 16).all()
+
+
+@pytest.mark.parametrize("tune", ["head", "lora"])
+def test_a_text_backbone_is_audited_beyond_the_bound_only_on_request(run_audit, tmp_path, tune):
+    config = write_federation(tmp_path / "small", rows=40)
+    path = config.parent / "bank.csv"
+    pd.read_csv(path).assign(note=[*tiny.GOOD[:2], *tiny.BAD[:2]] * 10).to_csv(path, index=False)
+    settings = {
+        "clients.bank.text": "note",
+        "model.pretrained": str(tiny.save(tmp_path / "model", "distilbert")),
+        "model.tune": tune,
+        "model.cache_dir": str(tmp_path / "cache"),
+        "train.steps": 2,
+        "audit.methods": "vafl",
+        "audit.epsilons": 1,
+        "audit.directions": 8,
+        "audit.widths": 2,
+    }
+    usual = run_audit(settings, config)
+    assert (list(usual["bounds"]), list(usual["skipped"])) == (
+        ["replies", "head"],
+        ["labels", "features"],
+    )
+    asked = run_audit(settings | {"audit.parts": "labels,features"}, config)
+    assert 0 <= asked["labels"]["runs"][0]["clients"]["bank"]["features"] <= 1
+    assert ("features" in asked["skipped"]) == (tune == "lora")

@@ -1,0 +1,196 @@
+import csv
+import json
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from dpzv import storage
+from dpzv.cli import app, sweeping
+from dpzv.errors import InputError, RunError
+from dpzv.sweeps import run_sweep, running, simulations
+from dpzv.vertical.open.server import Trainer
+
+FIXED = '[set]\nnetwork.transport = "memory"\n'
+
+
+@pytest.fixture
+def spec(federation):
+    def write(grid="", top=""):
+        path = federation.with_name("spec.toml")
+        path.write_text(f'config = "run.toml"\n{top}\n{FIXED}[grid]\n{grid}')
+        return path
+
+    return write
+
+
+@pytest.fixture
+def no_pictures(monkeypatch):
+    monkeypatch.setattr(running, "_illustrate", lambda *_: None)
+
+
+@pytest.fixture
+def scripted(monkeypatch, no_pictures):
+    """Replace training by `outcome(config)`, which gives the keys of a result that matter."""
+
+    def install(outcome):
+        def simulate(config, *_):
+            party = {"peak_memory_bytes": 1, "bytes_received": 1, "bytes_sent": 1}
+            scores = ("validation", "validation_refit", "test", "test_refit")
+            return {
+                "method": "dpzv",
+                "task": {"classes": ["no", "yes"]},
+                "privacy": guarantee(config.privacy.epsilon),
+                "parties": {"server": party},
+                "staleness": {"mean": 0},
+                "train_seconds": 1,
+                **{name: {} for name in scores},
+            } | outcome(config)
+
+        monkeypatch.setattr(simulations, "simulate", simulate)
+
+    return install
+
+
+def guarantee(epsilon):
+    return {"epsilon": epsilon, "epsilon_claimed": None, "delta": 1e-5, "protects": "labels"}
+
+
+def read_csv(path):
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def winning(sweep, key):
+    cells = {cell["name"]: cell for cell in sweep["cells"]}
+    return [cells[winner["cell"]]["settings"][key] for winner in sweep["winners"]]
+
+
+def test_the_command_writes_everything_and_then_fails_for_a_bad_cell(spec, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweeping, "show_logs", lambda: None)
+    path, out = spec('privacy.epsilon = ["=1+1", 8, inf]', "seeds = [0, 1]"), tmp_path / "out"
+    done = CliRunner().invoke(app, ["sweep", str(path), "--out", str(out)])
+    assert isinstance(done.exception, RunError)
+    assert "2 of 6 runs failed" in str(done.exception)
+    assert "Tuning spends privacy" in done.stdout
+
+    bad, private, plain = read_csv(out / "summary.csv")
+    runs = read_csv(out / "runs.csv")
+    results = [json.loads((out / run["folder"] / "result.json").read_text()) for run in runs[2:4]]
+    scores = [result["test_refit"]["auc"] for result in results]
+    expected = [np.mean(scores), np.std(scores, ddof=1), min(scores), max(scores), 2]
+    names = ("mean", "std", "min", "max", "count")
+    assert [float(private[f"test_refit_auc_{name}"]) for name in names] == pytest.approx(expected)
+    sent = sum(results[0]["parties"][name]["bytes_sent"] for name in ("bank", "telecom"))
+    assert int(runs[2]["bytes_up"]) == sent
+    assert (bad["privacy.epsilon"], bad["failed"]) == ("'=1+1", "2")
+    assert (plain["protects"], plain["epsilon_mean"]) == ("nothing", "")
+
+    spent = storage.read_json(out / "sweep.json")["spent"]
+    assert spent["epsilon"] is None
+    assert spent["epsilon_of_private_runs"] == pytest.approx(16, rel=0.01)
+    assert (out / "epsilon.png").read_bytes().startswith(b"\x89PNG")
+    page = (out / "report.html").read_text()
+    assert all(text in page for text in ("AUC against ε", "NOT private", "Failed cells", "=1+1"))
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_sweep_resumes_grows_and_keeps_its_base(spec, tmp_path, monkeypatch):
+    out = tmp_path / "out"
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Trainer, "finish_head", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run_sweep(spec("privacy.epsilon = [4, 8]"), out)
+    stopped = storage.read_json(out / "sweep.json")
+    assert stopped["counts"] == {"finished": 0, "failed": 0, "pending": 2}
+    assert stopped["spent"]["epsilon"] == pytest.approx(4, rel=0.01)
+    folder = out / stopped["runs"][0]["folder"]
+    ledger = (folder / "server" / "ledger.jsonl").read_bytes()
+
+    assert run_sweep(spec("privacy.epsilon = [4]"), out)["counts"]["finished"] == 1
+    assert (folder / "server" / "ledger.jsonl").read_bytes().startswith(ledger)
+    result = (folder / "result.json").read_bytes()
+
+    started = []
+    run_sweep(spec("privacy.epsilon = [8, 4]"), out, announce=started.append)
+    assert len(started) == 1
+    assert (folder / "result.json").read_bytes() == result
+    shrunk = run_sweep(spec("privacy.epsilon = [8]"), out, {"network.timeout": 5})
+    assert (shrunk["spent"]["epsilon"], shrunk["spent"]["delta"]) == pytest.approx((12, 2e-5), 0.01)
+
+    with pytest.raises(InputError, match=r"has changed: head\.steps was 40, and is now 41"):
+        run_sweep(spec(), out, {"head.steps": 41})
+    (out / "sweep.json").unlink()
+    with pytest.raises(InputError, match="cannot be checked"):
+        run_sweep(spec(), out)
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_runs_count_against_a_lifetime_budget(spec, tmp_path):
+    budget = {"ledger": tmp_path.joinpath("budget").as_posix(), "lifetime_epsilon": 9}
+    settings = {"privacy": budget | {"lifetime_delta": 1e-3}}
+    first, second = run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out", settings)["runs"]
+    assert (first["status"], second["status"]) == ("finished", "failed")
+    assert "lifetime" in second["error"]
+
+
+def test_any_exception_is_recorded_and_retried(spec, tmp_path, scripted):
+    scripted(lambda config: {"train_seconds": 1 / config.seed})
+    sweep = run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out")
+    assert [run["error"] for run in sweep["runs"]] == ["ZeroDivisionError: division by zero", None]
+    assert sweep["cells"][0]["figures"]["seconds"]["std"] is None
+    scripted(lambda _: {})
+    assert run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out")["counts"]["finished"] == 2
+
+
+@pytest.mark.parametrize(
+    ("choice", "steps"),
+    [
+        ("", [30, 30]),
+        ("winners.per = []", [30]),
+        ('winners.head = "refit"', [20, 20]),
+        ('winners.metric = "log_loss"', [10, 10]),
+    ],
+)
+def test_winners_come_from_validation_rows(spec, tmp_path, scripted, choice, steps):
+    scripted(
+        lambda config: {
+            "validation": dict.fromkeys(("auc", "log_loss"), config.head.steps / 100),
+            "validation_refit": {"auc": float(config.head.steps == 20)},
+            "test": {"auc": 1 / config.head.steps},
+        }
+    )
+    path = spec("privacy.epsilon = [1, 2]\nhead.steps = [10, 30, 20]", choice)
+    assert winning(run_sweep(path, tmp_path / "out"), "head.steps") == steps
+
+
+def test_a_cell_whose_epsilon_does_not_hold_cannot_win(spec, tmp_path, scripted):
+    paper = {"validation": {"auc": 0.9}, "privacy": guarantee(60)}
+    scripted(lambda c: paper if c.privacy.accounting == "paper" else {"validation": {"auc": 0.6}})
+    sweep = run_sweep(spec('privacy.accounting = ["paper", "strict"]'), tmp_path / "out")
+    assert winning(sweep, "privacy.accounting") == ["strict"]
+
+
+def test_no_validation_rows_give_no_winner(spec, tmp_path, scripted):
+    scripted(lambda _: {"test": {"auc": 0.9}})
+    (winner,) = run_sweep(spec("head.steps = [10, 20]"), tmp_path / "out")["winners"]
+    assert winner["cell"] is None
+    assert "no validation rows" in winner["reason"]
+
+
+def test_two_sweeps_cannot_share_a_directory(spec, tmp_path, scripted):
+    scripted(lambda _: run_sweep(spec(), tmp_path / "out"))
+    assert "another sweep is using" in run_sweep(spec(), tmp_path / "out")["runs"][0]["error"]
+
+
+def test_a_misspelt_key_or_a_runs_directory_is_refused_before_any_write(spec, tmp_path):
+    with pytest.raises(InputError, match="Did you mean"):
+        run_sweep(spec("head.step = [1]"), tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+    (tmp_path / "result.json").write_text("{}")
+    with pytest.raises(InputError, match="holds a single run"):
+        run_sweep(spec(), tmp_path)
