@@ -127,7 +127,7 @@ class Hub:
         try:
             deadline.connected()
             while first is not None:
-                parts = deadline.watching("up", chain([first], frames))
+                parts = deadline.watching("up", chain([first], self._until_stopped(frames)))
                 message, size = self._traffic.read(next(parts), parts, partial(self._limit, client))
                 answer = yield from self._answer(client, message, size, context)
                 kind = message.kind
@@ -153,6 +153,13 @@ class Hub:
             with self._pending.changed:
                 self._live.discard(client)
                 self._pending.changed.notify_all()
+
+    def _until_stopped(self, frames: Iterator[bytes]) -> Iterator[bytes]:
+        """A client in the middle of a long message hears of a stop at its next frame."""
+        for frame in frames:
+            if self._stopping.is_set():
+                raise _Stopped
+            yield frame
 
     def _identify(self, context: Any) -> str:
         client = str(dict(context.invocation_metadata()).get(NAME_KEY, ""))[:80]

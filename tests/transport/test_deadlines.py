@@ -117,6 +117,16 @@ def test_the_server_gives_up_on_a_client_that_talks_without_progress(habit):
         waiting.result()
 
 
+def test_a_client_hears_why_the_run_ended_in_the_middle_of_an_upload():
+    head = wire_pb2.Frame(kind="fill", tensors=[{"name": "t", "shape": [10**6]}])
+    with serving(Echo()) as server, raw_stream(server.address) as (send, answers):
+        send(head.SerializeToString())
+        until(lambda: server.deadlines["bank"].heard)
+        background(server.stop, "a reason")
+        until(lambda: send(wire_pb2.Frame(data=b"x").SerializeToString()) or answers.done())
+        assert (answers.code().name, answers.details()) == ("ABORTED", "a reason")
+
+
 @pytest.fixture
 def clock(monkeypatch):
     """The server's clock, which only the test moves."""
