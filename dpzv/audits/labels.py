@@ -163,4 +163,4 @@ def _score(predicted: Tensor, truth: Tensor, task: Task) -> float:
     if task.outputs > 2:
         return float(np.mean(predicted.argmax(1).numpy() == truth.numpy()))
     # Rounded, so that a model that has learnt nothing ranks no row above another.
-    return metrics.measure(predicted.round(decimals=9).numpy(), truth.numpy())["auc"] or 0.0
+    return metrics.track(predicted.round(decimals=9).numpy(), truth.numpy())["auc"] or 0.0

@@ -14,37 +14,23 @@ Weighted = Callable[[NDArray[np.float64]], float]
 _RESAMPLES = 500
 _RESAMPLED_ROWS = 20_000_000
 _CALIBRATION_BINS = 10
+_LEAST_CHANCE = 1e-15
 
 
 def measure(scores: Scores, labels: Labels) -> dict[str, float | None]:
-    """A figure that these rows leave undefined, such as the AUC of one class, is None."""
+    """Every metric. One that these rows leave undefined, such as the AUC of one class, is None."""
     if not len(labels):
         return {}
-    ones = np.ones(len(labels))
-    if scores.shape[1] == 1:
-        errors, variance = scores[:, 0] - labels, labels.var()
-        figures = {
-            "rmse": _rmse(scores, labels)(ones),
-            "mae": np.abs(errors).mean(),
-            "r2": 1 - np.square(errors).mean() / variance if variance else math.nan,
-        }
-    else:
-        chances = scores[np.arange(len(labels)), labels]
-        figures = {
-            "accuracy": _accuracy(scores, labels)(ones),
-            "log_loss": -np.log(np.maximum(chances, 1e-15)).mean(),
-            "calibration_error": sum(
-                row["rows"] * abs(row["predicted"] - row["observed"]) / len(labels)
-                for row in calibration(scores, labels)
-            ),
-        }
-        if scores.shape[1] == 2:
-            figures["auc"] = _auc(scores, labels)(ones)
-        present = [1] if scores.shape[1] == 2 else np.unique(labels)
-        figures["pr_auc"] = np.mean(
-            [_average_precision(scores[:, c], labels == c) for c in present]
-        )
-    return {name: _number(value) for name, value in figures.items()}
+    figures = _regression if scores.shape[1] == 1 else _classification
+    return {name: _number(value) for name, value in figures(scores, labels).items()}
+
+
+def track(scores: Scores, labels: Labels) -> dict[str, float | None]:
+    """The RMSE, or the accuracy and any AUC: for loops that should not wait for scikit-learn."""
+    if not len(labels):
+        return {}
+    names = ["accuracy", "auc"] if scores.shape[1] == 2 else [headline(scores.shape[1])]
+    return {name: _number(_WEIGHTED[name](scores, labels)(np.ones(len(labels)))) for name in names}
 
 
 def headline(outputs: int) -> str:
@@ -55,7 +41,7 @@ def headline(outputs: int) -> str:
 def gain(joint: Scores, rival: Scores, labels: Labels, seed: int) -> dict[str, float | None]:
     """How much better `joint` is on the headline figure, with a paired 95% bootstrap interval."""
     name, rows = headline(joint.shape[1]), len(labels)
-    metric = {"rmse": _rmse, "auc": _auc, "accuracy": _accuracy}[name]
+    metric = _WEIGHTED[name]
     ours, theirs, sign = metric(joint, labels), metric(rival, labels), -1 if name == "rmse" else 1
     random = np.random.default_rng(seed)
     draws = []
@@ -85,8 +71,49 @@ def calibration(scores: Scores, labels: Labels) -> list[dict[str, float]]:
     ]
 
 
+def _regression(scores: Scores, labels: Labels) -> dict[str, float]:
+    from sklearn import metrics
+
+    if not np.isfinite(scores).all():
+        return dict.fromkeys(("rmse", "mae", "r2"), math.nan)
+    return {
+        "rmse": metrics.root_mean_squared_error(labels, scores[:, 0]),
+        "mae": metrics.mean_absolute_error(labels, scores[:, 0]),
+        "r2": metrics.r2_score(labels, scores[:, 0]) if np.ptp(labels) else math.nan,
+    }
+
+
+def _classification(scores: Scores, labels: Labels) -> dict[str, float]:
+    from sklearn import metrics
+
+    classes, present = scores.shape[1], np.unique(labels)
+    bins = calibration(scores, labels)
+    figures = {
+        "accuracy": metrics.accuracy_score(labels, scores.argmax(1)),
+        "log_loss": math.nan,
+        "calibration_error": sum(
+            row["rows"] * abs(row["predicted"] - row["observed"]) / len(labels) for row in bins
+        ),
+        **({"auc": math.nan} if classes == 2 else {}),
+        "pr_auc": math.nan,
+    }
+    if not np.isfinite(scores).all():  # a model that diverged
+        return figures
+    floored = np.maximum(scores, _LEAST_CHANCE)
+    figures["log_loss"] = metrics.log_loss(labels, floored, labels=np.arange(classes))
+    if classes == len(present) == 2:
+        figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1])
+    if len(positives := present[present == 1] if classes == 2 else present):
+        each = [metrics.average_precision_score(labels == c, scores[:, c]) for c in positives]
+        figures["pr_auc"] = np.mean(each)
+    return figures
+
+
 def _number(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None
+
+
+# A bootstrap scores hundreds of weightings of the same rows. These do the shared work once.
 
 
 def _accuracy(scores: Scores, labels: Labels) -> Weighted:
@@ -111,7 +138,4 @@ def _auc(scores: Scores, labels: Labels) -> Weighted:
     return weighted
 
 
-def _average_precision(scores: NDArray[np.float64], truth: NDArray[np.bool_]) -> float:
-    ranks = np.unique(-scores, return_inverse=True)[1]
-    hits, seen = np.bincount(ranks, truth), np.bincount(ranks)
-    return float(hits @ (hits.cumsum() / seen.cumsum()) / hits.sum()) if truth.any() else math.nan
+_WEIGHTED = {"rmse": _rmse, "auc": _auc, "accuracy": _accuracy}
