@@ -12,6 +12,7 @@ def pytest_collection_modifyitems(items):
     lacking = {
         "gpu": not torch.cuda.is_available() and "no CUDA device",
         "psi": not find_spec("private_set_intersection") and 'needs the "psi" extra',
+        "seal": not find_spec("seal") and "needs seal-python",
     }
     for item in items:
         for marker, reason in lacking.items():

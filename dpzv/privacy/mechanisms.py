@@ -3,7 +3,9 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.privacy.clipping import (
@@ -59,6 +61,33 @@ class GaussianMechanism:
         """[rows, n] to [rows, n], each row clipped and noised."""
         return self._add_noise(clip_rows(rows, self._noise.clip))
 
+    def bounded_sums(self, exact: Tensor) -> Tensor:
+        """Float64 sums, whose rows the caller has bounded by the clip norm, to noisy ones."""
+        return self._add_noise(exact)
+
+    def masked_sums(
+        self, masked: NDArray[np.uint64], scale: int, modulus: int
+    ) -> NDArray[np.uint64]:
+        """Adds noise to (`scale` × sums + masks) mod `modulus`, where the receiver knows the masks.
+
+        The receiver has clipped the rows. `scale` and `modulus` are powers of two, below 2^62.
+
+        With x the noise, the result is ⌊(sum + mask + x) / grid + ½⌋ × grid mod `modulus`: a
+        function of sum + x and the mask alone, whatever the mask is. Two things make that exact.
+        The grid divides the modulus, so it does not show whether sum + mask had wrapped. And x
+        is cut to an integer before it is added, so no float's rounding depends on a sum.
+        """
+        std = self._noise.std * scale
+        if not std:
+            return masked
+        if not std < modulus / 8:
+            raise ValueError("The noise is too large for the modulus.")
+        grid = max(int(_grid(std)), 1)
+        noise = np.floor(self._random.normal(masked.size).numpy() * std + grid / 2)
+        noisy = masked.astype(np.int64) + noise.astype(np.int64).reshape(masked.shape)
+        rounded: NDArray[np.uint64] = (noisy // grid * grid % modulus).astype(np.uint64)
+        return rounded
+
     def _add_noise(self, exact: Tensor) -> Tensor:
         std = self._noise.std
         if not std:
@@ -69,8 +98,12 @@ class GaussianMechanism:
     def _round_to_grid(self, noisy: Tensor) -> Tensor:
         # The low bits of a float sum can tell what the noise was added to; a public grid
         # removes them. Adding 0.0 turns -0.0 into 0.0, whose sign would be one more such bit.
-        grid = 2.0 ** round(math.log2(self._noise.std / 1024))
+        grid = _grid(self._noise.std)
         return noisy.div_(grid).round_().mul_(grid).add_(0.0)
+
+
+def _grid(std: float) -> float:
+    return 2.0 ** round(math.log2(std / 1024))
 
 
 def keep_probability(epsilon: float, classes: int) -> float:
