@@ -1,14 +1,12 @@
 """Files that are versioned, and either whole or absent after a crash."""
 
-import fcntl
 import hashlib
 import json
 import os
 import re
-import time
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
@@ -248,20 +246,17 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, Any]]]:
         raise InputError(f"{path} is missing or damaged: {error}") from error
 
 
-def lock(path: Path, seconds: float) -> BinaryIO | None:
-    """Take an exclusive lock that lasts until the file closes or the process dies.
+def lock(path: Path, seconds: float) -> ExitStack | None:
+    """Take an exclusive lock that lasts until the result is closed, or the process dies.
 
     Returns None if another holder keeps it for `seconds`.
     """
+    from filelock import FileLock, Timeout
+
+    held = ExitStack()
     with writing(path):
-        file = open_appending(path)
-    deadline = time.monotonic() + seconds
-    while True:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return file
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                file.close()
-                return None
-            time.sleep(0.02)
+            held.enter_context(FileLock(path, seconds, mode=0o600, thread_local=False))
+        except Timeout:
+            return None
+    return held

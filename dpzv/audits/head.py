@@ -15,10 +15,9 @@ from dpzv.audits.watching import StagedRun
 from dpzv.models.heads import row_gradients
 from dpzv.models.task import Loss
 from dpzv.privacy.clipping import Factors
-from dpzv.privacy.plan import HEAD
 from dpzv.vertical.open.cache import BOUND
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import HEAD, ServerSpec
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator
 
@@ -72,7 +71,7 @@ class _Auditor:
             trainer.cache.store(name, 0, inputs[:, columns])
         tails, heads = (self._clipped(step, inputs, side) for side in self._sides)
         other = self._clipped(step, torch.zeros_like(inputs[:1]), self._sides[1])
-        others, rate = plan.schedule.rows - len(inputs), plan.head_rate
+        others, rate = plan.schedule.rows - len(inputs), plan.head_sample_rate
         expected = rate * ((_total(tails) + _total(heads)) / 2 + others * _total(other))
         # Unknown coins and the unseen sample add to the mechanism's own noise.
         spread = (_squares(tails).sum() + _squares(heads).sum()) / 2

@@ -9,12 +9,11 @@ from dpzv.audits.options import Options
 from dpzv.audits.staging import Stage, sample_of, varied
 from dpzv.config import Config
 from dpzv.errors import InputError
-from dpzv.privacy.plan import Plan
 from dpzv.report.wording import counted
 from dpzv.runs.budget import lifetime_budget
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.plan import derive_plan
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import OpenPlan, ServerSpec
 
 _METHODS = ("split", "vafl", "dpzv")
 _LOOSER = (8.0, math.inf)
@@ -26,7 +25,7 @@ class LabelRun(NamedTuple):
     method: str
     epsilon: float
     config: Config | None = None
-    plan: Plan | None = None
+    plan: OpenPlan | None = None
     shortened: bool = False
     skipped: str | None = None
 
@@ -93,7 +92,7 @@ def _label_run(
         changes |= dict.fromkeys(_TUNED) | {"privacy.accounting": "strict"}
         changes["upload.epsilon"] = math.inf  # which first-order methods refuse
 
-    def planned() -> tuple[Config, Plan]:
+    def planned() -> tuple[Config, OpenPlan]:
         changed = varied(config, changes)
         return changed, derive_plan(changed, counts, setup.task, setup.offers).terms.plan
 
@@ -111,7 +110,7 @@ def _label_run(
         return LabelRun(method, epsilon, skipped=str(error))
 
 
-def _require_room(config: Config, plans: Sequence[Plan]) -> None:
+def _require_room(config: Config, plans: Sequence[OpenPlan]) -> None:
     """All or nothing: half an audit would spend budget and answer little."""
     if (budget := lifetime_budget(config)) is None or not plans:
         return

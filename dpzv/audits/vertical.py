@@ -124,7 +124,7 @@ def _describe(path: Path, config: Config, setup: ServerSpec) -> dict[str, Any]:
         "rows": terms.counts.train,
         "batch_size": plan.schedule.largest_batch,
         "clients": len(plan.clients),
-        "events": [event.model_dump() for event in plan.events()],
+        "events": [event.model_dump() for event in plan.privacy.events()],
         "lifetime_budget": config.privacy.ledger is not None,
     }
 

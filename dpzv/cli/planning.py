@@ -49,39 +49,42 @@ def privacy(
         say("ε = inf needs no noise, and gives no privacy.")
         return
 
-    from dpzv.privacy import accounting, calibration
-    from dpzv.privacy.plan import Noise, Plan
+    from dpzv.privacy import accounting
+    from dpzv.privacy.plan import Noise
     from dpzv.privacy.schedule import Schedule
+    from dpzv.vertical.open.plan import paper_multiplier, with_noise
+    from dpzv.vertical.open.spec import OpenPlan
 
     batches = math.ceil(rows / batch_size)
-    plan = Plan(
+    plan = OpenPlan(
         schedule=Schedule(rows=rows, batches=batches, steps=epochs * batches, seed=0),
         clients=tuple(map(str, range(clients))),
         replies=Noise(multiplier=noise_multiplier or 0.0),
         head=Noise(multiplier=head_noise_multiplier or 0.0),
         head_steps=head_steps,
-        head_rate=min(head_batch_size / rows, 1.0),
+        head_sample_rate=min(head_batch_size / rows, 1.0),
         delta=delta,
     )
     if epsilon is not None:
-        plan = calibration.calibrate(plan, epsilon, head_share)
+        plan = with_noise(plan, epsilon, head_share)
     say(f"{clients} clients, {rows:,} rows, {epochs} epochs of {batches:,} batches.", "")
-    show_events(event.model_dump() for event in plan.events())
+    show_events(event.model_dump() for event in plan.privacy.events())
     scope = "" if plan.head.multiplier else " for the replies alone; the head's noise adds to it"
-    say(f"True ε = {accounting.epsilon(plan.events(), delta):.4f} at δ = {delta:g}{scope}.", "")
+    say(
+        f"True ε = {accounting.epsilon(plan.privacy.events(), delta):.4f} at δ = {delta:g}{scope}.",
+        "",
+    )
 
-    replies = plan.events()[0]
+    replies = plan.privacy.events()[0]
     say("The published formula takes credit for batches that the clients can see:")
     # It is inversely proportional to μ, so one value of it gives the μ that it claims.
-    claimed_mu = (
-        calibration.paper_multiplier(plan.schedule, clients, 1.0) / replies.noise_multiplier
-    )
+    claimed_mu = paper_multiplier(plan.schedule, clients, 1.0) / replies.noise_multiplier
     say(
         f"- For these replies it claims ε = {accounting.gaussian_epsilon(claimed_mu, delta):.4f}. "
         f"Their true ε is {accounting.epsilon([replies], delta):.4f}."
     )
     if epsilon is not None:
-        paper = calibration.calibrate(plan, epsilon, 0.0, paper=True).events()
+        paper = with_noise(plan, epsilon, 0.0, paper=True).privacy.events()
         say(
             f"- For a claimed ε = {epsilon:g} it sets a noise multiplier of "
             f"{paper[0].noise_multiplier:.5g}. The true ε of those replies is "

@@ -5,8 +5,8 @@ import math
 
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.privacy.plan import Noise
-from dpzv.privacy.single import SinglePlan
 from dpzv.record import Record
 
 log = logging.getLogger("dpzv.finetune")

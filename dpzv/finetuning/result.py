@@ -6,9 +6,9 @@ from dpzv.config import SERVER
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
 from dpzv.finetuning.job import Job
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.recipe import Recipe
 from dpzv.finetuning.training import Training
-from dpzv.privacy.single import SinglePlan
 from dpzv.runs.usage import measure_usage
 from dpzv.zeroth.estimators import trainable
 

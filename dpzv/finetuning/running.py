@@ -17,13 +17,13 @@ from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
 from dpzv.finetuning.examples import digest
 from dpzv.finetuning.job import Job
+from dpzv.finetuning.plan import STEPS, SinglePlan
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.recipe import Recipe, derive_plan
 from dpzv.finetuning.saving import MODEL_FOLDER, save_model
 from dpzv.finetuning.training import Learner, Training
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
-from dpzv.privacy.single import STEPS, SinglePlan
 from dpzv.runs.budget import lifetime_account, lifetime_budget
 from dpzv.runs.directory import (
     CHECKPOINT_FILE,
@@ -87,7 +87,7 @@ def finetune(
             record = _begin(job, recipe, folder)
         storage.write_bytes(out / CONFIG_FILE, to_toml(config).encode(), 0o644)
         account = lifetime_account(config, record["run"], plan.epsilon, plan.delta, plan.neighbours)
-        releases = Releases(folder.path, record["run"], {STEPS: plan.steps}, False, account)
+        releases = Releases(folder.path, record["run"], {STEPS: plan.steps}, account)
         with closing(releases):
             training = Training(learner, plan, releases, random, folder.path / CHECKPOINT_FILE)
             training.run(_Observer(job, training, plan, releases, folder.path, report))
@@ -107,7 +107,7 @@ def _begin(job: Job, recipe: Recipe, folder: Folder) -> dict[str, Any]:
     }
     with folder.starting(job.config.lasting_settings(), record):
         run = str(record["run"])
-        Releases(folder.path, run, {STEPS: recipe.plan.steps}, create=True).close()
+        Releases.create(folder.path, run, {STEPS: recipe.plan.steps})
         start = {"kind": "start", "format_version": storage.FORMAT_VERSION}
         storage.write_bytes(folder.path / METRICS_FILE, json.dumps(start).encode() + b"\n")
     return record

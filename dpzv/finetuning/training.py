@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dpzv import storage
 from dpzv.errors import InputError
+from dpzv.finetuning.plan import STEPS, SinglePlan
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
-from dpzv.privacy.single import STEPS, SinglePlan
 from dpzv.runs.progress import CheckpointTimer
 
 

@@ -81,10 +81,9 @@ class Ledger:
             line, digest = chain([{"stream": stream, "charged": count}], self._hash)
             with storage.writing(self._path):
                 try:
-                    storage.append(self._file, line)
-                    os.fsync(self._file.fileno())
+                    extend_chain(self._file, line)
                 except OSError:
-                    self._file.close()  # no line may follow a torn one
+                    self._file.close()  # taking the line back may have failed too
                     raise
             self._hash = digest
             if self._account is not None:

@@ -1,7 +1,9 @@
 """A budget that several runs on the same labels share. Their ε and δ add up."""
 
+import fcntl
 import math
 import os
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,7 +58,7 @@ class LifetimeBudget:
 
     @contextmanager
     def _locked(self, path: Path) -> Iterator[BinaryIO]:
-        held = storage.lock(path, _LOCK_SECONDS)
+        held = _open_locked(path, _LOCK_SECONDS)
         if held is None:
             raise RunError(f"another run has held the lock on {self.path} for {_LOCK_SECONDS:g} s")
         with held:
@@ -165,7 +167,7 @@ class LifetimeAccount:
         """Take the run's file of charges, if no copy of the run holds it or has gone further."""
         with storage.writing(self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
-        file = storage.lock(self._path, 3.0)
+        file = _open_locked(self._path, 3.0)
         if file is None:
             raise InputError(f"a copy of this run is running: it holds the lock on {self._path}")
         try:
@@ -197,6 +199,22 @@ class LifetimeAccount:
         with storage.writing(self._path):
             extend_chain(self._file, line)
         self._hash = digest
+
+
+def _open_locked(path: Path, seconds: float) -> BinaryIO | None:
+    """As `storage.lock`, for a file whose contents matter: filelock empties the file it locks."""
+    with storage.writing(path):
+        file = storage.open_appending(path)
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                return None
+            time.sleep(0.02)
 
 
 def _reservation(records: list[dict[str, Any]], run: str) -> dict[str, Any] | None:

@@ -42,16 +42,12 @@ class Releases:
         folder: Path,
         run: str,
         limits: Mapping[str, int],
-        create: bool,
         account: Account | None = None,
     ) -> None:
         self._path = folder / LOG_FILE
         self._streams = sorted(limits)
         self._numbers = {stream: number for number, stream in enumerate(self._streams)}
         self._places: dict[str, dict[int, _Place]] = {stream: {} for stream in limits}
-        if create:
-            storage.write_bytes(self._path, _MAGIC[2])
-            Ledger.create(folder / LEDGER_FILE, run, limits)
         self._ledger = Ledger(folder / LEDGER_FILE, run, limits, account)
         try:
             self._scan(run)
@@ -62,6 +58,12 @@ class Releases:
             raise
         self._next = dict(self.charged)
         self._whole = False  # whether the file is known to end with its last whole record
+
+    @staticmethod
+    def create(folder: Path, run: str, limits: Mapping[str, int]) -> None:
+        """An empty ledger and log, which the constructor then opens."""
+        storage.write_bytes(folder / LOG_FILE, _MAGIC[2])
+        Ledger.create(folder / LEDGER_FILE, run, limits)
 
     @property
     def charged(self) -> dict[str, int]:

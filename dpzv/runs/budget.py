@@ -11,13 +11,15 @@ from dpzv.privacy.plan import Neighbours
 from dpzv.runs.outputs import is_run_file
 
 
-class _Budgeted(Protocol):
+class Budgeted(Protocol):
+    """A config of vertical training or of fine-tuning."""
+
     @property
     def privacy(self) -> Budget: ...
 
 
 def lifetime_budget(
-    config: _Budgeted, neighbours: Neighbours = "replace-one"
+    config: Budgeted, neighbours: Neighbours = "replace-one"
 ) -> LifetimeBudget | None:
     privacy = config.privacy
     if privacy.ledger is None or privacy.lifetime_epsilon is None or not privacy.lifetime_delta:
@@ -27,7 +29,7 @@ def lifetime_budget(
 
 
 def lifetime_account(
-    config: _Budgeted,
+    config: Budgeted,
     run: str,
     epsilon: float | None,
     delta: float,
@@ -46,7 +48,7 @@ def require_room(config: Config) -> None:
         )
 
 
-def require_apart(config: _Budgeted, out: Path) -> None:
+def require_apart(config: Budgeted, out: Path) -> None:
     """The run in `out` must not write one of its own files over the lifetime ledger."""
     if (budget := lifetime_budget(config)) and is_run_file(budget.path, out):
         raise InputError(

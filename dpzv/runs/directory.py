@@ -3,9 +3,9 @@
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from dpzv import storage
 from dpzv.config import SERVER, Config, load_config
@@ -56,7 +56,7 @@ def require_usable(out: Path, party: str, resume: bool) -> None:
         )
 
 
-def claim(out: Path, file: str, others_written: Iterable[str] = ()) -> BinaryIO:
+def claim(out: Path, file: str, others_written: Iterable[str] = ()) -> ExitStack:
     """Create and lock the directory of the sweep, audit or benchmark that writes `file`.
 
     It must hold no result of another kind, and nobody else's file under a name that we write.

@@ -11,7 +11,7 @@ from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig, build_finetune
-from dpzv.privacy.single import SinglePlan
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.runs.directory import RESULT_FILE, RUN_FILE, holds_run
 from dpzv.sweeps.kinds import ORIGIN, Cost, Report, Row
 from dpzv.sweeps.launching import launch

@@ -101,7 +101,7 @@ def _client_findings(client: Client) -> dict[str, Any]:
 
 
 def _plan(terms: TrainingSpec) -> dict[str, Any]:
-    events = [event.model_dump() for event in terms.plan.events()]
+    events = [event.model_dump() for event in terms.plan.privacy.events()]
     return {
         "method": terms.method,
         "rows": terms.counts.model_dump(),

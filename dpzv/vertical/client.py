@@ -60,7 +60,9 @@ def open_upload_noise(
     insecure_seed: int | None,
     create: bool,
 ) -> UploadNoise:
-    releases = Releases(folder, enrolment.terms.run, plan.limits, create)
+    if create:
+        Releases.create(folder, enrolment.terms.run, plan.limits)
+    releases = Releases(folder, enrolment.terms.run, plan.limits)
     random = SecretRandom(insecure_seed, folder.name)
     return UploadNoise(plan, enrolment.terms, enrolment.offer.features, releases, random)
 

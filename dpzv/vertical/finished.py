@@ -38,7 +38,7 @@ def finished_result(
             return None
     realign(*open_server(config, supplied)[:2], record, keys)
     terms = ServerSpec.model_validate(record["setup"]).terms
-    with closing(Releases(folder.path, terms.run, terms.plan.limits, create=False)):
+    with closing(Releases(folder.path, terms.run, terms.plan.privacy.limits)):
         result = folder.read_result()
     for name in clients:
         if not result["parties"].get(name, {}).get("lost"):

@@ -11,7 +11,6 @@ import torch
 from dpzv.config import SERVER
 from dpzv.models import metrics
 from dpzv.models.refit import apply_in_chunks, fit_refit
-from dpzv.privacy.plan import HEAD
 from dpzv.privacy.releases import Releases
 from dpzv.runs.directory import PartyFiles
 from dpzv.runs.usage import Usage, measure_usage
@@ -19,7 +18,7 @@ from dpzv.transport.messages import PURPOSES
 from dpzv.transport.traffic import Traffic
 from dpzv.vertical.open.guarantee import guarantee, reveals_columns
 from dpzv.vertical.open.server import Trainer
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import HEAD, ServerSpec
 from dpzv.vertical.planning import Aligned, Alignment
 
 HEAD_FILE = "head.safetensors"
@@ -112,7 +111,7 @@ def describe(
             "protects": setup.protects,
             "private": epsilon is not None,
             "not_private_because": setup.not_private_because,
-            "events": [event.model_dump() for event in plan.events()],
+            "events": [event.model_dump() for event in plan.privacy.events()],
             "label_epsilon": plan.label_epsilon,
             "statement": guarantee(setup, epsilon, classes_stated),
         },

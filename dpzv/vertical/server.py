@@ -140,7 +140,7 @@ class ServerRun:
         summary = result.describe(
             setup, aligned.alignment, trainer, self.traffic, self._labels.classes_stated
         )
-        losses = result.loss_notices(trainer.releases, trainer.plan.limits)
+        losses = result.loss_notices(trainer.releases, trainer.plan.privacy.limits)
         for notice in losses:
             log.warning("%s", notice)
         notices = self._dataset.notices + aligned.alignment.notices + losses
@@ -176,7 +176,9 @@ class ServerRun:
     def _releases(self, setup: ServerSpec, create: bool) -> Releases:
         run, plan = setup.terms.run, setup.terms.plan
         account = lifetime_account(self._config, run, plan.epsilon, plan.delta)
-        releases = Releases(self._folder.path, run, plan.limits, create, account)
+        if create:
+            Releases.create(self._folder.path, run, plan.privacy.limits)
+        releases = Releases(self._folder.path, run, plan.privacy.limits, account)
         return self._files.enter_context(closing(releases))
 
     def _open(
@@ -221,7 +223,7 @@ class ServerRun:
         trainer = self._begun.trainer
         plan, releases = trainer.plan, trainer.releases
         done = sum(releases.next_index(client) for client in plan.clients)
-        epsilon = accounting.spent(plan, releases.charged, _LIVE_COARSENESS)
+        epsilon = accounting.spent(plan.privacy, releases.charged, _LIVE_COARSENESS)
         self._report(Progress(phase, done, plan.schedule.steps * len(plan.clients), epsilon))
         self._reported = time.monotonic()
 

@@ -16,6 +16,7 @@ from dpzv.finetuning import training
 from dpzv.finetuning.corpus import Row, hold_out
 from dpzv.finetuning.first_order import FirstOrder
 from dpzv.finetuning.job import Job
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.recipe import derive_plan
 from dpzv.finetuning.running import finetune
@@ -24,7 +25,6 @@ from dpzv.privacy import accounting
 from dpzv.privacy.adaptive import AdaptiveClip
 from dpzv.privacy.plan import Event, Noise
 from dpzv.privacy.randomness import SecretRandom
-from dpzv.privacy.single import SinglePlan
 from dpzv.runs.process import Interrupted
 
 
@@ -116,7 +116,7 @@ def test_shuffled_batches_get_no_credit_and_are_accounted_under_replace_one():
     shuffled = plan("shuffle", steps=190).calibrated(2.0)
     uses = torch.bincount(torch.cat([torch.tensor(shuffled.batch(s, None)) for s in range(190)]))
     (event,) = shuffled.events(190)
-    assert (event.rate, event.count, shuffled.neighbours) == (1, uses.max(), "replace-one")
+    assert (event.sample_rate, event.count, shuffled.neighbours) == (1, uses.max(), "replace-one")
     mu = 2 * math.sqrt(event.count) / event.noise_multiplier
     delta = norm.cdf(mu / 2 - 2 / mu) - math.exp(2) * norm.cdf(-mu / 2 - 2 / mu)
     assert 0.9e-5 < delta <= 1e-5

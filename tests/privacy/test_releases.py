@@ -8,6 +8,7 @@ import torch
 
 from dpzv import storage
 from dpzv.errors import InputError, RunError
+from dpzv.privacy import lifetime
 from dpzv.privacy.lifetime import LifetimeAccount, LifetimeBudget
 from dpzv.privacy.releases import LEDGER_FILE, LOG_FILE, Releases
 
@@ -15,14 +16,15 @@ LIMITS = {"bank": 1000, "@head": 10}  # blocks of 5 and of 1
 
 
 def begin(folder, count):
-    releases = Releases(folder, "run", LIMITS, create=True)
+    Releases.create(folder, "run", LIMITS)
+    releases = reopen(folder)
     for index in range(count):
         releases.release("bank", index, lambda index=index: torch.full((3,), float(index)))
     return releases
 
 
 def reopen(folder):
-    return Releases(folder, "run", LIMITS, create=False)
+    return Releases(folder, "run", LIMITS)
 
 
 def never():
@@ -118,7 +120,8 @@ def test_a_torn_last_record_loses_that_release_alone(tmp_path, tail):
 def test_the_log_of_another_run_is_refused(tmp_path):
     begin(tmp_path, 7)
     (other := tmp_path / "other").mkdir()
-    theirs = Releases(other, "other", LIMITS, create=True)
+    Releases.create(other, "other", LIMITS)
+    theirs = Releases(other, "other", LIMITS)
     for index in range(2):
         theirs.release("bank", index, lambda: torch.ones(3))
     shutil.copy(other / LOG_FILE, tmp_path)
@@ -147,7 +150,7 @@ def test_a_missing_or_foreign_ledger_is_never_taken_for_unspent(tmp_path):
     begin(tmp_path, 1)
     for run, limits in ("other", LIMITS), ("run", LIMITS | {"bank": 2000}):
         with pytest.raises(InputError, match="another run or plan"):
-            Releases(tmp_path, run, limits, create=False)
+            Releases(tmp_path, run, limits)
     (tmp_path / LEDGER_FILE).unlink()
     with pytest.raises(InputError, match="already spent is unknown"):
         reopen(tmp_path)
@@ -164,7 +167,7 @@ def test_a_full_disk_stops_the_release_and_leaves_a_usable_ledger(tmp_path, monk
         patch.setattr(storage, "append", full)
         with pytest.raises(RunError, match="No space left"):
             releases.release("bank", 5, never)
-    assert reopen(tmp_path).next_index("bank") == 10
+    assert reopen(tmp_path).next_index("bank") == 5  # the failed charge is taken back
 
 
 def test_lifetime_budget_adds_epsilon_and_delta(tmp_path):
@@ -242,7 +245,9 @@ def test_a_link_made_before_the_ledger_leads_to_it(tmp_path):
 def accounted(folder, ledger, create=False):
     folder.mkdir(exist_ok=True)
     account = LifetimeAccount(LifetimeBudget(ledger, 1.0, 1e-3), "run", 1.0, 1e-5)
-    return Releases(folder, "run", LIMITS, create, account)
+    if create:
+        Releases.create(folder, "run", LIMITS)
+    return Releases(folder, "run", LIMITS, account)
 
 
 def advance(releases, stream="bank"):
@@ -282,7 +287,8 @@ def test_a_run_and_its_copy_cannot_run_side_by_side(tmp_path, monkeypatch):
     shutil.copytree(run, copy)
     second = accounted(copy, ledger)
     first.release("bank", 0, lambda: torch.ones(1))
-    monkeypatch.setattr(storage, "lock", lambda path, _, lock=storage.lock: lock(path, 0))
+    lock = lifetime._open_locked
+    monkeypatch.setattr(lifetime, "_open_locked", lambda path, _: lock(path, 0))
     with pytest.raises(InputError, match="a copy of this run is running"):
         second.release("bank", 0, never)
     first.close()

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from dpzv.audits.bound import Bound, lower_bound
 from dpzv.finetuning.corpus import Corpus, Row
 from dpzv.finetuning.job import Job
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.prompts import tokenise
-from dpzv.privacy.single import SinglePlan
 
 ABSENT = -1
 _WORDS = 8

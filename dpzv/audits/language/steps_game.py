@@ -17,10 +17,10 @@ from dpzv.audits.language.guessing import FEW, Array, choose_guesser
 from dpzv.audits.language.model_game import present
 from dpzv.audits.language.views import View, view
 from dpzv.finetuning.job import Job
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.recipe import Recipe
 from dpzv.finetuning.training import Learner
 from dpzv.privacy.randomness import SecretRandom
-from dpzv.privacy.single import SinglePlan
 
 _LARGEST_GROUP = 500
 _NOISE_DRAWS = 200

@@ -84,7 +84,7 @@ def _server_needs(config: Config, setup: ServerSpec, with_clients: bool) -> Iter
         # Gradients are clipped and summed in float64.
         zeroth_order = method_class(terms.method).zeroth_order_head
         per_row = 8 * (inputs + hidden) if zeroth_order else 32 * inputs + 40 * hidden
-        sample = round(counts.train * plan.head_rate)
+        sample = round(counts.train * plan.head_sample_rate)
         noise = 24 * weights if plan.head.std and not zeroth_order else 0
         for purpose, keys, size, host in (
             (

@@ -8,11 +8,10 @@ from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
 from dpzv.models.heads import NetworkHead, row_gradients
 from dpzv.models.task import Loss
 from dpzv.privacy.mechanisms import GaussianMechanism
-from dpzv.privacy.plan import HEAD, Plan
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.vertical.open.module_checks import try_head
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import HEAD, OpenPlan, ServerSpec
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
 from dpzv.zeroth.sgd import NormalisedSGD
@@ -51,7 +50,7 @@ class HeadTraining:
         self,
         head: nn.Module,
         loss: Loss,
-        plan: Plan,
+        plan: OpenPlan,
         rate: float,
         zeroth_order: bool,
         releases: Releases,
@@ -86,7 +85,7 @@ class HeadTraining:
 
     def noisy_sum(self, inputs: Tensor, targets: Tensor) -> Tensor:
         """One release. `NormalisedSGD` rescales it, so it needs no divisor."""
-        sample = self._random.padded_sample(self._plan.schedule.rows, self._plan.head_rate)
+        sample = self._random.padded_sample(self._plan.schedule.rows, self._plan.head_sample_rate)
         rows, mask = (torch.from_numpy(part).to(inputs.device) for part in sample)
         inputs, targets = inputs.index_select(0, rows), targets.index_select(0, rows)
         if self._estimator is None:

@@ -9,13 +9,13 @@ from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.models.task import Task
 from dpzv.privacy import accounting
-from dpzv.privacy.calibration import calibrate
-from dpzv.privacy.plan import Noise, Plan
+from dpzv.privacy.calibration import calibrate, gaussian_multiplier
+from dpzv.privacy.plan import Noise
 from dpzv.privacy.schedule import Schedule
 from dpzv.vertical.open.footprint import require_server_memory
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Defaults, Method, batch_count
-from dpzv.vertical.open.spec import EncoderInfo, ServerSpec, TrainingSpec
+from dpzv.vertical.open.spec import HEAD, EncoderInfo, OpenPlan, ServerSpec, TrainingSpec
 
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
 _LARGE = 2000
@@ -85,6 +85,43 @@ def derive_plan(
     return setup
 
 
+def with_noise(draft: OpenPlan, epsilon: float, head_share: float, paper: bool = False) -> OpenPlan:
+    """Fill in the noise multipliers of `draft`, so that the whole run is (ε, δ)-DP.
+
+    The head gets `head_share` of μ², and the replies the rest. A share of 0 leaves the head
+    without noise, and then no guarantee holds. `paper` sets the replies' noise by the published
+    formula; the plan's `epsilon` is still the true one.
+    """
+    schedule, clients = draft.schedule, len(draft.clients)
+    uses = clients * schedule.uses(schedule.steps)
+    shares = {"replies": 1 - head_share, "head": head_share} if uses else {"head": 1.0}
+    reply_mu = accounting.gaussian_mu(epsilon, draft.delta) * math.sqrt(1 - head_share)
+    if head_share:
+        plan = calibrate(draft.privacy, epsilon, shares)
+    else:
+        plan = draft.privacy.with_multipliers({"replies": gaussian_multiplier(uses, reply_mu)})
+    true = plan.epsilon
+    if paper and uses:
+        plan = plan.with_multipliers({"replies": paper_multiplier(schedule, clients, reply_mu)})
+        true = accounting.epsilon(plan.events(), plan.delta) if head_share else None
+    return draft.model_copy(
+        update={
+            "replies": plan.streams[draft.clients[0]].noise,
+            "head": plan.streams[HEAD].noise,
+            "epsilon": true,
+            "epsilon_claimed": epsilon if paper else None,
+        }
+    )
+
+
+def paper_multiplier(schedule: Schedule, clients: int, mu: float) -> float:
+    """The published σ = 2C√T / (Dμ) on a batch's mean (arXiv 2502.20565), as z on its sum.
+
+    It takes credit for batches that the clients can see, so it holds for full batches only.
+    """
+    return 2 * math.sqrt(clients * schedule.steps) / (schedule.batches * mu)
+
+
 def _choose_method(
     config: Config, offers: Mapping[str, EncoderInfo], signal: float
 ) -> tuple[str, str | None]:
@@ -123,10 +160,10 @@ def _plan(
     directions: int,
     task: Task,
     signal: float,
-) -> Plan:
+) -> OpenPlan:
     privacy, head, defaults = config.privacy, config.head, method.tuning.at(signal)
     gaussian = math.isfinite(privacy.epsilon) and not method.randomises_labels
-    draft = Plan(
+    draft = OpenPlan(
         schedule=schedule,
         clients=config.client_names,
         replies=Noise(
@@ -136,7 +173,7 @@ def _plan(
             clip=head.clip or (_head_clip(task, signal) if gaussian and head.private else None)
         ),
         head_steps=head.steps or defaults.head_steps,
-        head_rate=min((head.batch_size or _head_batch(signal)) / schedule.rows, 1.0),
+        head_sample_rate=min((head.batch_size or _head_batch(signal)) / schedule.rows, 1.0),
         delta=privacy.delta,
     )
     if math.isinf(privacy.epsilon):
@@ -144,7 +181,7 @@ def _plan(
     if method.randomises_labels:
         return draft.model_copy(update=dict.fromkeys(("epsilon", "label_epsilon"), privacy.epsilon))
     share = (privacy.head_share or defaults.head_share) if head.private else 0.0
-    return calibrate(draft, privacy.epsilon, share, paper=privacy.accounting == "paper")
+    return with_noise(draft, privacy.epsilon, share, paper=privacy.accounting == "paper")
 
 
 def _reply_clip(defaults: Defaults, directions: int) -> float:

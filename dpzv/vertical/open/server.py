@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from dpzv.errors import RunError
 from dpzv.models.task import Loss
 from dpzv.privacy.mechanisms import GaussianMechanism, keep_probability, randomised_labels
-from dpzv.privacy.plan import LABELS, Plan
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.privacy.schedule import fingerprint
@@ -20,13 +19,13 @@ from dpzv.transport.messages import EVALUATE, FILL, FINAL, HOLDOUT, STEP, Messag
 from dpzv.vertical.open.cache import Cache
 from dpzv.vertical.open.head import HeadTraining
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import LABELS, OpenPlan, ServerSpec
 
 # The shares of the head's steps taken before the first reply, and after the last upload.
 _HEAD_BEFORE, _HEAD_AFTER = 0.05, 0.3
 
 
-def head_steps_due(plan: Plan, client_steps: float) -> int:
+def head_steps_due(plan: OpenPlan, client_steps: float) -> int:
     share = _HEAD_BEFORE + (1 - _HEAD_BEFORE - _HEAD_AFTER) * client_steps / plan.schedule.steps
     return int(share * plan.head_steps)
 

@@ -9,7 +9,8 @@ from dpzv.config.methods import OPEN_METHODS
 from dpzv.config.schema import check_client_names
 from dpzv.data.split import Counts
 from dpzv.models.task import Task
-from dpzv.privacy.plan import Plan
+from dpzv.privacy.plan import Finite, Noise, Plan, Probability, Stream
+from dpzv.privacy.schedule import Schedule
 from dpzv.record import Record
 from dpzv.transport.messages import ProtocolError
 from dpzv.vertical.open.methods import method_class
@@ -17,6 +18,10 @@ from dpzv.vertical.open.methods.base import Link, Method
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Size = Annotated[int, Field(ge=0, lt=2**40)]
+
+# Streams of releases that are not a client's. No client's name starts with "@".
+HEAD = "@head"
+LABELS = "@labels"
 
 # How far a server may go where the config leaves the choice to it. Every default is far below.
 _MOST_DIRECTIONS = 1024
@@ -36,12 +41,45 @@ class EncoderInfo(Record):
     upload_noise: bool = False
 
 
+class OpenPlan(Record):
+    """The schedule of replies and the head's steps, from which `privacy` follows."""
+
+    schedule: Schedule
+    clients: tuple[str, ...]
+    replies: Noise
+    head: Noise
+    head_steps: NonNegativeInt
+    head_sample_rate: Annotated[Probability, Field(alias="head_rate")]
+    label_epsilon: Finite | None = None
+    delta: float
+    epsilon: Finite | None = None
+    epsilon_claimed: Finite | None = None  # what a formula that is not ours would report
+
+    @property
+    def privacy(self) -> Plan:
+        # A client knows its batch, so replies get no credit for sampling.
+        steps, batches = self.schedule.steps, self.schedule.batches
+        replies = Stream(event="replies", limit=steps, noise=self.replies, batches=batches)
+        streams = dict.fromkeys(self.clients, replies)
+        streams[HEAD] = Stream(
+            event="head", limit=self.head_steps, noise=self.head, sample_rate=self.head_sample_rate
+        )
+        if self.label_epsilon is not None:
+            streams[LABELS] = Stream(event="labels", limit=1)
+        return Plan(
+            streams=streams,
+            delta=self.delta,
+            epsilon=self.epsilon,
+            label_epsilon=self.label_epsilon,
+        )
+
+
 class TrainingSpec(Record):
     """What the server tells every client."""
 
     run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
     method: Annotated[str, Field(max_length=32)]
-    plan: Plan
+    plan: OpenPlan
     counts: Counts
     directions: PositiveInt
     rate: _Positive

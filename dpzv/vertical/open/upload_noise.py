@@ -50,7 +50,7 @@ def plan_uploads(
     limits |= {HOLDOUT: 1, FINAL: 1, PREDICT: predictions}
     training_row = limits[FILL] + schedule.uses(schedule.steps) + limits[FINAL]
     count = max(training_row, limits[EVALUATE] + limits[HOLDOUT]) + predictions
-    multiplier = calibration.reply_multiplier(count, accounting.gaussian_mu(epsilon, delta))
+    multiplier = calibration.gaussian_multiplier(count, accounting.gaussian_mu(epsilon, delta))
     event = Event(name="uploads", noise_multiplier=multiplier, count=count)
     return UploadPlan(
         epsilon=accounting.epsilon([event], delta),

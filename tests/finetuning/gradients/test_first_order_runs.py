@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from dpzv.finetuning.config import build_finetune
+from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.running import finetune
-from dpzv.privacy.single import SinglePlan
 from dpzv.runs.process import Interrupted
 
 KINDS = {"roberta": transformers.AutoModelForMaskedLM, "gpt2": transformers.AutoModelForCausalLM}

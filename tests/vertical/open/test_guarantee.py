@@ -71,7 +71,7 @@ def test_replies_carry_the_noise_that_the_result_reports(tmp_path, method):
     with Rig(tmp_path, settings | {"train.batch_size": 420}).until(0) as rig:
         rig.trainer.head_training.step = rig.trainer.plan.head_steps  # a head of zeros: no signal
         noise, plan = answer(rig, "bank", rig.request("bank", 0)), rig.trainer.plan
-    expected = plan.events()[0].noise_multiplier * plan.replies.clip
+    expected = plan.privacy.events()[0].noise_multiplier * plan.replies.clip
     assert noise.std() == pytest.approx(expected, rel=0.07)
 
 
@@ -103,7 +103,7 @@ def test_the_head_trains_on_secret_padded_samples_with_the_planned_noise(tmp_pat
                 training.noisy_sum(rig.trainer.cache.values, rig.trainer.targets) for _ in range(20)
             ]
             assert torch.cat(sums).std() == pytest.approx(rig.trainer.plan.head.std, rel=0.03)
-            assert rig.trainer.plan.events()[1].rate == 0.1
+            assert rig.trainer.plan.privacy.events()[1].sample_rate == 0.1
             samples.append([int(mask.sum()) for mask in seen])
             assert len({len(mask) for mask in seen}) == 1
     assert samples[0] != samples[1]

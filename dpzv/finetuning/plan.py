@@ -1,7 +1,6 @@
 """The frozen plan of one party that trains on its own records."""
 
 import math
-from functools import lru_cache
 from typing import Annotated, Literal
 
 import numpy as np
@@ -9,8 +8,8 @@ from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from dpzv.privacy import accounting
-from dpzv.privacy.calibration import least_noise
-from dpzv.privacy.plan import Event, Neighbours, Noise
+from dpzv.privacy.calibration import calibrate
+from dpzv.privacy.plan import Event, Neighbours, Noise, Plan, Stream
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.schedule import Schedule
 from dpzv.record import Record
@@ -54,46 +53,39 @@ class SinglePlan(Record):
             return self._schedule.batch(step)
         return random.poisson_sample(self.rows, self.rate)
 
+    @property
+    def privacy(self) -> Plan:
+        """Shuffling earns no credit: a row is in one plain Gaussian release an epoch."""
+        poisson = self.sampling == "poisson"
+        stream = Stream(
+            event="steps",
+            limit=self.steps,
+            noise=self.noise,
+            sample_rate=self.rate if poisson else 1.0,
+            batches=1 if poisson else self._schedule.batches,
+        )
+        return Plan(
+            streams={STEPS: stream},
+            delta=self.delta,
+            neighbours=self.neighbours,
+            epsilon=self.epsilon,
+        )
+
     def events(self, charged: int) -> list[Event]:
         """What the worst-off row bears in the first `charged` steps."""
-        multiplier = self.noise.multiplier
-        if not charged or not multiplier:
-            return []
-        if self.sampling == "poisson":
-            return [Event(name="steps", noise_multiplier=multiplier, count=charged, rate=self.rate)]
-        # Shuffling earns no credit: a row is in one plain Gaussian release an epoch.
-        uses = self._schedule.uses(charged)
-        return [Event(name="steps", noise_multiplier=multiplier, count=uses)]
+        return self.privacy.events({STEPS: charged})
 
     def spent(self, charged: int, coarseness: float = 1.0) -> float | None:
-        if self.epsilon is None or charged == self.steps:
-            return self.epsilon
-        so_far = accounting.epsilon(self.events(charged), self.delta, coarseness, self.neighbours)
-        return min(so_far, self.epsilon)
+        return accounting.spent(self.privacy, {STEPS: charged}, coarseness)
 
     def calibrated(self, epsilon: float) -> "SinglePlan":
         """This plan, with the least noise for which all its steps are (ε, δ)-DP."""
-        unit = self.model_copy(update={"noise": Noise(multiplier=1.0)})
-        (event,) = unit.events(self.steps)
-        multiplier, true = _calibrate(event, epsilon, self.delta, self.neighbours)
-        noise = Noise(clip=self.noise.clip, multiplier=multiplier)
-        return self.model_copy(update={"noise": noise, "epsilon": true})
+        stream, mu = self.privacy.streams[STEPS], accounting.gaussian_mu(epsilon, self.delta)
+        start = max(stream.sample_rate * math.sqrt(stream.uses(self.steps)) / mu, 0.7)
+        plan = calibrate(self.privacy, epsilon, {stream.event: 1.0}, start)
+        return self.model_copy(update={"noise": plan.streams[STEPS].noise, "epsilon": plan.epsilon})
 
     @property
     def _schedule(self) -> Schedule:
         batches = math.ceil(self.rows / self.batch_size)
         return Schedule(rows=self.rows, batches=batches, steps=self.steps, seed=self.seed)
-
-
-@lru_cache(maxsize=64)
-def _calibrate(
-    event: Event, epsilon: float, delta: float, neighbours: Neighbours
-) -> tuple[float, float]:
-    """The multiplier for `event`, and the ε that it gives."""
-
-    def events(multiplier: float) -> list[Event]:
-        return [event.model_copy(update={"noise_multiplier": multiplier})]
-
-    guess = max(event.rate * math.sqrt(event.count) / accounting.gaussian_mu(epsilon, delta), 0.7)
-    multiplier = least_noise(events, guess, epsilon, delta, neighbours)
-    return multiplier, accounting.epsilon(events(multiplier), delta, neighbours=neighbours)
