@@ -1,17 +1,18 @@
 """Where colour images come from: a folder, an archive, `datasets`, or torchvision's CIFAR-10."""
 
+import lzma
 import os
 import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from dpzv.data import hub
+from dpzv.data import expansion, hub
 from dpzv.data.downloading import download
 from dpzv.data.parts import held_out
 from dpzv.errors import InputError
@@ -19,6 +20,15 @@ from dpzv.errors import InputError
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
 _LARGEST_FILE = 2**28
+_DAMAGE = (
+    EOFError,
+    OSError,
+    RuntimeError,
+    lzma.LZMAError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 class Picture(NamedTuple):
@@ -43,8 +53,8 @@ def from_files(name: str, root: Path) -> Iterator[Picture]:
                 f"data.root: {root} {what}. It must be a folder, tar or zip with a folder for each "
                 f"class, whose files end in one of {', '.join(SUFFIXES)}."
             )
-    except (OSError, EOFError, RuntimeError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as e:
-        raise InputError(f"data.root: {root} is damaged or cannot be read: {e}") from e
+    except _DAMAGE as error:
+        raise InputError(f"data.root: {root} is damaged or cannot be read: {error}") from error
 
 
 def from_hub(name: str, label: str) -> Iterator[Picture]:
@@ -104,21 +114,31 @@ def _archive(root: Path) -> Path | None:
 
 def _from_archive(archive: Path) -> Iterator[Picture]:
     """Nothing is unpacked to disk."""
+    about = archive.stat().st_size, f"data.root: {archive}", "If it holds real images, unpack it."
+    total = 0
+    for count, (name, size, file) in enumerate(_members(archive), 1):
+        expansion.ARCHIVE_ENTRIES.check(count, *about)
+        expansion.BYTES.check(total := total + size, *about)
+        if file and _is_image(path := PurePosixPath(name).parts):
+            _require_small(name, size)
+            yield Picture(path, file.read(size))
+
+
+def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
+    """Each entry's name, size and, if it may be an image, its content."""
     if zipfile.is_zipfile(archive):
         with zipfile.ZipFile(archive) as zipped:
             for entry in zipped.infolist():
-                path = PurePosixPath(entry.filename.replace("\\", "/")).parts
-                if not entry.is_dir() and _is_image(path):
-                    _require_small(entry.filename, entry.file_size)
-                    yield Picture(path, zipped.read(entry))
+                name = entry.filename.replace("\\", "/")
+                if not entry.is_dir() and _is_image(PurePosixPath(name).parts):
+                    with zipped.open(entry) as file:
+                        yield name, entry.file_size, file
         return
     with tarfile.open(archive) as tar:
         while member := tar.next():
             tar.members.clear()  # type: ignore[attr-defined]  # it would keep them all
-            path = PurePosixPath(member.name).parts
-            if member.isfile() and _is_image(path) and (file := tar.extractfile(member)):
-                _require_small(member.name, member.size)
-                yield Picture(path, file.read())
+            # Every entry counts, since even skipping one decompresses it.
+            yield member.name, member.size, tar.extractfile(member) if member.isfile() else None
 
 
 def _require_small(name: object, size: int) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from dpzv.data import expansion
 from dpzv.data.downloading import download
 from dpzv.errors import InputError
 
@@ -77,6 +78,10 @@ def _read(path: Path, shape: tuple[int, ...], keep: range) -> NDArray[np.uint8]:
             )
             if magic != 0x801 + len(shape) or tuple(found) != shape:
                 raise ValueError("its header is not that of this data set's IDX file")
+            if path.suffix == ".gz":
+                about = path.stat().st_size, str(path), "If it is the data set, decompress it."
+                expansion.ROWS.check(rows, *about)
+                expansion.BYTES.check(rows * size, *about)
             chunks = []
             for start in range(0, rows, _CHUNK_ROWS):
                 count = min(_CHUNK_ROWS, rows - start)

@@ -3,6 +3,7 @@
 import io
 import sys
 import unicodedata
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dpzv.data import parts
+from dpzv.data import expansion, parts
 from dpzv.data.albums import Picture
 from dpzv.data.dataset import Labels
 from dpzv.data.pieces import Box
@@ -79,11 +80,15 @@ def _arrange(pictures: Iterable[Picture]) -> tuple[list[int], list[str], int]:
 
 def _square(picture: Picture, side: int) -> NDArray[np.uint8]:
     """[side, side, 3]: upright, scaled until the shorter side fits, and cut to the middle."""
+    name = f"the image {'/'.join(picture.path)!r}"
     image: Image.Image
     try:
         if isinstance(picture.content, bytes):
-            image = Image.open(io.BytesIO(picture.content), formats=_FORMATS)
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(io.BytesIO(picture.content), formats=_FORMATS)
             image.draft("RGB", (side, side))  # a large JPEG decodes faster at a smaller scale
+            pixels, size = image.width * image.height, len(picture.content)
+            expansion.PIXELS.check(pixels, size, name, "Shrink or remove it.")
             ImageOps.exif_transpose(image, in_place=True)
         else:
             image = Image.fromarray(picture.content)
@@ -98,6 +103,4 @@ def _square(picture: Picture, side: int) -> NDArray[np.uint8]:
         )
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "it is no known image" if isinstance(error, UnidentifiedImageError) else error
-        raise InputError(
-            f"the image {'/'.join(picture.path)!r} cannot be read: {cause}. Repair or remove it."
-        ) from error
+        raise InputError(f"{name} cannot be read: {cause}. Repair or remove it.") from error

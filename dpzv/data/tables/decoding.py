@@ -1,135 +1,158 @@
-"""From a file's bytes to its text: gzip, byte-order marks and encodings."""
+"""From a file's bytes to its text, within the limits on size."""
 
 import codecs
 import gzip
 import io
+import math
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+import charset_normalizer
+
+from dpzv.data import expansion
 from dpzv.data.tables.grid import Source
-from dpzv.data.tables.limits import GZIP_FREE_BYTES, MAX_GZIP_RATIO, MAX_LINE_CHARS
+from dpzv.data.tables.limits import MAX_LINE_CHARS
 from dpzv.text import quote
 
-_BLOCK = 1 << 20
-_MARKS = (  # UTF-32's mark starts with UTF-16's, so it goes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # in order of preference
+# Windows saves supersets of the national standards, so these read more than "shift_jis" or "gbk".
+_EXAMPLES = (
+    '"cp932" (Japanese), "gb18030" or "cp950" (Chinese), "cp949" (Korean) or "cp1251" (Cyrillic)'
 )
-_CONTROL = re.compile(rb"[\x01-\x08\x0e-\x19]")
+_BLOCK = 1 << 20
+_HEAD = 4096
+# Up to a multiple of four bytes at which a character ends in each of the encodings, or else all.
+_CHARACTER_END = re.compile(rb"(?:....)*?..[^\xd8-\xdb][\0-\x7f]|.*", re.DOTALL)
+_CONTROL = re.compile("[\x01-\x08\x0e-\x19]")
+_FOREIGN_WORD = re.compile(r"[A-Za-z]{0,10}[^\0-\x7f][^\0-@|]{0,20}")
 
 
 def open_text(source: Source, path: Path, stated: str | None) -> IO[str]:
-    """Open the file as text with "\\n" line ends, once all of it is known to decode."""
+    """Open the file, gzipped or not, as text with "\\n" line ends, once all of it decodes."""
     try:
-        encoding = _encoding(source, path, stated)
+        if _is_gzipped(path):
+            _check_expansion(source, path)
+        sample = _sample(path)
+        encoding = _encoding(source, sample, stated)
+        head = sample[:_HEAD].decode(encoding, "replace")
+        if len(_CONTROL.findall(head)) > len(head) / 50 and stated is None:
+            raise source.error(
+                "this is not a table in a known format. Use CSV, TSV, Parquet or xlsx."
+            )
+        _check_text(source, path, encoding)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise source.error("the gzip file is damaged or cut short. Copy it again.") from error
     return io.TextIOWrapper(_open_bytes(path), encoding=encoding, newline=None)
 
 
-def _open_bytes(path: Path) -> IO[bytes]:
+def _is_gzipped(path: Path) -> bool:
     with path.open("rb") as file:
-        gzipped = file.read(2) == b"\x1f\x8b"
-    return cast(IO[bytes], gzip.open(path)) if gzipped else path.open("rb")
+        return file.read(2) == b"\x1f\x8b"
 
 
-def _encoding(source: Source, path: Path, stated: str | None) -> str:
+def _open_bytes(path: Path) -> IO[bytes]:
+    return cast(IO[bytes], gzip.open(path)) if _is_gzipped(path) else path.open("rb")
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
     with _open_bytes(path) as file:
-        head = file.read(4096)
+        while block := file.read(_BLOCK):
+            yield block
+
+
+def _line_ends(block: bytes) -> int:
+    return max(block.count(b"\n"), block.count(b"\r"))
+
+
+def _check_expansion(source: Source, path: Path) -> None:
+    file = path.stat().st_size, source.place(), "If it is a real table, decompress it first."
+    size = rows = cells = 0
+    for block in _blocks(path):
+        expansion.BYTES.check(size := size + len(block), *file)
+        expansion.ROWS.check(rows := rows + _line_ends(block), *file)
+        cells += len(block) - len(block.translate(None, b",;\t|\n"))
+        expansion.CELLS.check(cells, *file)
+
+
+def _sample(path: Path) -> bytes:
+    """The first block that is not plain ASCII, or else the last, up to the end of a character."""
+    blocks, block = _blocks(path), b""
+    for block in blocks:
+        if not block.isascii() or b"\0" in block[:4]:
+            end = _CHARACTER_END.match(next(blocks, b""))
+            return block + (end[0] if end else b"")
+    return block
+
+
+def _encoding(source: Source, sample: bytes, stated: str | None) -> str:
+    """A byte-order mark decides, then `stated`, then the first encoding that fits the sample."""
     if stated is not None:
-        try:
-            "a".encode(stated)
-        except (LookupError, ValueError) as error:
-            raise source.error(
-                f"{source.key('encoding')} is {quote(stated)}, which is not known. "
-                'Use a name such as "utf-8".'
-            ) from error
-    marked = next((name for mark, name in _MARKS if head.startswith(mark)), None)
-    known = marked or stated or _unmarked_utf16(head)
-    if known is None and len(_CONTROL.findall(head)) > len(head) / 50:
-        raise source.error("this is not a table in a known format. Use CSV, TSV, Parquet or xlsx.")
-    failure = _first_failure(source, path, known or "utf-8")
-    if failure is None:
-        return known or "utf-8"
-    line, block = failure
-    remedy = "Save the file as UTF-8" + source.advice("encoding", ", or set {}")
-    if known:
-        raise source.error(f"the text is not valid {known}. {remedy}.", line)
-    if not _looks_western(block) or _first_failure(source, path, "cp1252"):
-        raise source.error(
-            "the text is neither UTF-8 nor Windows-1252 throughout. "
-            f'{remedy}, such as "cp1251", "gbk" or "shift_jis".',
-            line,
-        )
-    source.notify(
-        "the text is not UTF-8, and is read as Windows-1252."
-        + source.advice("encoding", " If that is wrong, set {}.")
+        _require_known(source, stated)
+    # The library scores text as prose, which would turn down or misread tables of numbers.
+    fitting = charset_normalizer.from_bytes(
+        sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
-    return "cp1252"
+    found = min(fitting, key=lambda match: _ENCODINGS.index(match.encoding), default=None)
+    name = found.encoding.replace("_", "-") if found else "utf-8"
+    if found and found.bom:
+        return name.replace("utf-8", "utf-8-sig")
+    if known := stated or _unmarked_utf16(sample[:_HEAD]):
+        if stated and found and name == "utf-8" and sample.decode(stated, "replace") != str(found):
+            source.notify(
+                f"the text looks like UTF-8, but is read as {source.key('encoding')} = "
+                f"{quote(stated)}. If it is UTF-8, leave that key out or save the file to match."
+            )
+        return known
+    if name == "cp1252" and (word := _FOREIGN_WORD.search(str(found))):
+        source.notify(
+            f"the text is not UTF-8, and is read as Windows-1252, which gives {quote(word[0])}."
+            + source.advice("encoding", f" If that is wrong, set {{}}, such as {_EXAMPLES}.")
+        )
+    return name
+
+
+def _require_known(source: Source, encoding: str) -> None:
+    try:
+        "a".encode(encoding).decode(encoding, "replace")
+    except (LookupError, ValueError) as error:
+        raise source.error(
+            f"{source.key('encoding')} is {quote(encoding)}, which is not known. "
+            f'Use a name such as "utf-8", {_EXAMPLES}.'
+        ) from error
 
 
 def _unmarked_utf16(head: bytes) -> str | None:
-    """Digits and separators have a zero as every second byte in UTF-16."""
+    """Every second byte of digits and separators is zero. The library takes 8-bit text for it."""
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 5 and min(even, odd) < max(even, odd) / 10:
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
 
-def _looks_western(block: bytes) -> bool:
-    """Western accents stand among ASCII letters. Other scripts come in runs of high bytes."""
-    high = [len(run) for run in re.findall(rb"[\x80-\xff]+", block)]
-    in_runs = sum(length for length in high if length > 2)
-    as_utf8 = sum(not char.isascii() for char in block.decode("utf-8", "ignore"))
-    return 2 * in_runs < sum(high) and 4 * as_utf8 < sum(high)
-
-
-def _first_failure(source: Source, path: Path, encoding: str) -> tuple[int, bytes] | None:
-    """The line and the block at which decoding fails. Also refuses text of absurd size."""
+def _check_text(source: Source, path: Path, encoding: str) -> None:
     decoder = codecs.getincrementaldecoder(encoding)()
-    most = max(GZIP_FREE_BYTES, MAX_GZIP_RATIO * path.stat().st_size)
-    done = unbroken = 0
-    with _open_bytes(path) as file:
-        while True:
-            block = file.read(_BLOCK)
-            try:
-                text = decoder.decode(block, final=not block)
-            except UnicodeError as error:
-                after = len(getattr(error, "object", block)) - getattr(error, "start", 0)
-                return _line_at(path, encoding, done + len(block) - after), block or b"\xff"
-            if not block:
-                return None
+    line, unbroken = 1, 0
+    try:
+        for block in _blocks(path):
+            text = decoder.decode(block)
             end = max(text.rfind("\n"), text.rfind("\r"))
             unbroken = unbroken + len(text) if end < 0 else len(text) - end - 1
             if unbroken > MAX_LINE_CHARS:
                 raise source.error(
                     f"the line is longer than the limit of {MAX_LINE_CHARS:,} characters. "
                     "Check that the file is a table with one row a line.",
-                    _line_at(path, encoding, done),
+                    line,
                 )
-            done += len(block)
-            if done > most:
-                raise source.error(
-                    f"the file expands to over {MAX_GZIP_RATIO} times its size. "
-                    "If it is a real table, decompress it first."
-                )
-
-
-def _line_at(path: Path, encoding: str, offset: int) -> int:
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder(encoding)("replace"), translate=True
-    )
-    line = 1
-    with _open_bytes(path) as file:
-        while offset > 0 and (block := file.read(min(_BLOCK, offset))):
-            offset -= len(block)
-            try:
-                line += decoder.decode(block, final=offset <= 0).count("\n")
-            except UnicodeError:  # "utf-16" refuses text without a mark, whatever the handler
-                break
-    return line
+            line += _line_ends(block)
+        decoder.decode(b"", final=True)
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += _line_ends(error.object[: error.start])
+        raise source.error(
+            f"the text is not valid {encoding}. Save the file as UTF-8"
+            f"{source.advice('encoding', f', or set {{}}, such as {_EXAMPLES}')}.",
+            line,
+        ) from error

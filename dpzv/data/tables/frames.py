@@ -1,6 +1,10 @@
-"""Parquet files and pandas DataFrames, whose columns have types already."""
+"""Columns that have types already: a DataFrame's, Arrow's, or a spreadsheet's Python objects."""
 
-from pathlib import Path
+import datetime
+from collections.abc import Sequence
+from contextlib import suppress
+from fractions import Fraction
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +13,10 @@ import pyarrow.compute as pc
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array
-from dpzv.data.tables.grid import Grid, Source
-from dpzv.data.tables.objects import object_column, object_ids
-from dpzv.data.tables.words import name_key
-from dpzv.text import printable, quote
+from dpzv.data.tables.grid import Grid, Source, is_id
+from dpzv.data.tables.ids import float_id
+from dpzv.data.tables.words import number_text
+from dpzv.text import cause, quote
 
 if TYPE_CHECKING:
     import pandas
@@ -20,96 +24,79 @@ if TYPE_CHECKING:
 _SECONDS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
-def read_parquet(source: Source, path: Path, id_column: str | None) -> Grid:
-    import pyarrow.parquet
-
-    source.unit = "row"
-    try:
-        # Small buffers and batches keep the peak near the size of the values themselves.
-        with (
-            path.open("rb") as raw,
-            pyarrow.parquet.ParquetFile(raw, pre_buffer=False, buffer_size=1 << 16) as file,
-        ):
-            source.check_width(len(file.schema_arrow))
-            table = pa.Table.from_batches(file.iter_batches(use_threads=False), file.schema_arrow)
-        table.validate(full=True)
-        described = table.schema.pandas_metadata or {}
-        indexes = described.get("index_columns", [])
-    except (pa.ArrowException, OSError, ValueError) as error:
-        raise source.error(
-            f"the Parquet file is damaged or cut short ({printable(str(error))[:200]}). "
-            "Write it again."
-        ) from error
-    named = []
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        if name in indexes and not _is_id(name, id_column):
-            source.notify(f"left out the pandas index {quote(name)}.")
-        else:
-            named.append((name, column))
-    for index in indexes:
-        # pandas stores evenly spaced IDs as a range in the metadata, with no column.
-        if isinstance(index, dict) and _is_id(index.get("name"), id_column):
-            span = range(index["start"], index["stop"], index["step"])
-            if len(span) == table.num_rows and not any(_is_id(n, id_column) for n, _ in named):
-                named.insert(0, (str(index["name"]), pa.array(span, pa.int64())))
-    grid = _grid(source, named, table.num_rows, id_column)
-    # Parquet gives categories of numbers back as plain numbers.
-    grid.categorical |= {
-        str(column.get("field_name")).strip()
-        for column in described.get("columns", [])
-        if column.get("pandas_type") == "categorical"
-    }
-    return grid
-
-
-def read_frame(source: Source, frame: "pandas.DataFrame", id_column: str | None) -> Grid:
+def read_frame(source: Source, frame: "pandas.DataFrame", ids: Sequence[str]) -> Grid:
     source.unit = "row"
     source.check_width(frame.shape[1])
     series = [(_label(label), column) for label, column in frame.items()]
-    if not any(_is_id(name, id_column) for name, _ in series):
-        for level, name in enumerate(frame.index.names):
-            if _is_id(name, id_column):
-                series.insert(0, (str(name), frame.index.get_level_values(level).to_series()))
-    named = [(name, _from_series(source, each, _is_id(name, id_column))) for name, each in series]
-    return _grid(source, named, len(frame), id_column)
+    for level, name in enumerate(frame.index.names):
+        if is_id(name, ids) and not any(is_id(other, [str(name)]) for other, _ in series):
+            series.insert(0, (str(name), frame.index.get_level_values(level).to_series()))
+    named = [(name, _from_series(source, name, each, is_id(name, ids))) for name, each in series]
+    grid = typed_grid(source, named, len(frame), ids)
+    grid.categorical |= {name.strip() for name, each in series if each.dtype.name == "category"}
+    return grid
 
 
 def _label(label: object) -> str:
     return " ".join(map(str, label)) if isinstance(label, tuple) else str(label)
 
 
-def _is_id(name: object, id_column: str | None) -> bool:
-    return name is not None and id_column is not None and name_key(str(name)) == name_key(id_column)
-
-
-def _from_series(source: Source, series: Any, is_id: bool) -> Array:
-    # Arrow would convert mixed objects to the type of the first, such as times to dates.
-    if series.dtype != object or len(set(map(type, series.dropna()))) <= 1:
-        try:
-            array = pa.array(series, from_pandas=True)
-            if not isinstance(array.type, pa.BaseExtensionType):
-                return array
-        except (pa.ArrowException, OverflowError, TypeError, ValueError):
-            pass
-    values = [None if gap else value for value, gap in zip(series, series.isna(), strict=True)]
+def _from_series(source: Source, name: str, series: Any, holds_ids: bool) -> Array:
     try:
-        if is_id:
+        name.encode()
+        if (array := _as_arrow(series)) is not None:
+            return array
+        if series.dtype.kind == "c":
+            source.notify(
+                f"column {quote(name)} holds complex numbers, which are read as text. "
+                "Put their real and imaginary parts in two columns."
+            )
+        values = [None if gap else value for value, gap in zip(series, series.isna(), strict=True)]
+        if holds_ids:
             return object_ids(source, values, range(1, len(values) + 1), exact_integers=True)
+        if all(isinstance(each, datetime.timedelta | None) for each in values) and any(values):
+            return pa.array(values, pa.duration("us"))
         return object_column(values)
     except UnicodeError as error:
         raise source.error(
-            f"column {quote(str(series.name))} holds text that is not valid Unicode. "
+            f"column {quote(name)} holds text that is not valid Unicode. "
             "Load it again with the right encoding."
         ) from error
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise _conversion_error(source, name, error) from error
 
 
-def _grid(source: Source, named: list[tuple[str, Array]], rows: int, id_column: str | None) -> Grid:
+def _as_arrow(series: Any) -> Array | None:
+    """None where only the values' own text is faithful, as for periods and intervals."""
+    # Arrow would convert mixed objects to the type of the first, such as times to dates.
+    if series.dtype != object or len(set(map(type, series.dropna()))) <= 1:
+        with suppress(pa.ArrowException, OverflowError, TypeError, ValueError):
+            array = pa.array(series, from_pandas=True)
+            if not pa.types.is_dictionary(array.type):
+                return None if isinstance(array.type, pa.BaseExtensionType) else array
+            return array if _is_plain(array.type.value_type) else None
+    return None
+
+
+def _conversion_error(source: Source, name: str, error: Exception) -> Exception:
+    return source.error(
+        f"column {quote(name)} has a value that cannot be read ({cause(error)}). "
+        "Correct it, or remove the column."
+    )
+
+
+def typed_grid(
+    source: Source, named: Sequence[tuple[str, Array]], rows: int, ids: Sequence[str]
+) -> Grid:
+    """A grid of these Arrow columns, without those whose type has no stored form."""
     grid = Grid([], [], np.arange(1, rows + 1), point_is_usual=True)
     for name, array in named:
-        if pa.types.is_dictionary(array.type):
-            grid.categorical.add(name.strip())
-            array = array.cast(array.type.value_type)
-        column = _ids(source, array) if _is_id(name, id_column) else _stored(array)
+        try:
+            if pa.types.is_dictionary(array.type):
+                array = array.cast(array.type.value_type)
+            column = _ids(source, array) if is_id(name, ids) else _stored(array)
+        except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OverflowError) as error:
+            raise _conversion_error(source, name, error) from error
         if column is None:
             source.notify(f"left out column {quote(name)}, whose type is {quote(str(array.type))}.")
             continue
@@ -121,14 +108,13 @@ def _grid(source: Source, named: list[tuple[str, Array]], rows: int, id_column: 
 def _ids(source: Source, array: Array) -> Array:
     if pa.types.is_floating(array.type):
         values = list(array.to_numpy(zero_copy_only=False))
-        return object_ids(source, values, range(1, len(array) + 1), exact_integers=True)
-    text = _text(array)
-    if text is None:  # UUIDs and raw bytes
+    elif (text := _text(array)) is None:  # UUIDs and raw bytes
         values = [each.hex() if isinstance(each, bytes) else each for each in array.to_pylist()]
-        return object_ids(source, values, range(1, len(array) + 1), exact_integers=True)
-    if pa.types.is_decimal(array.type):
+    elif pa.types.is_decimal(array.type):
         return pc.replace_substring_regex(text, r"\.0+$", "")
-    return text
+    else:
+        return text
+    return object_ids(source, values, range(1, len(array) + 1), exact_integers=True)
 
 
 def _stored(array: Array) -> Array | None:
@@ -138,8 +124,10 @@ def _stored(array: Array) -> Array | None:
         return array.cast(pa.float32())
     if pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         return array
+    if pa.types.is_date32(kind):  # Arrow checks only some of its casts for overflow
+        array = array.cast(pa.timestamp("s"))
     if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
-        return array.cast(pa.timestamp("us"), safe=False)
+        return array.cast(options=pc.CastOptions(pa.timestamp("us"), allow_time_truncate=True))
     if pa.types.is_duration(kind):
         return pa.array(arrays.floats(array.cast(pa.int64())) * _SECONDS[kind.unit])
     if pa.types.is_decimal(kind):  # through text, which rounds as a CSV file would
@@ -147,10 +135,54 @@ def _stored(array: Array) -> Array | None:
     return _text(array)
 
 
+def _is_plain(kind: Any) -> bool:
+    return not pa.types.is_nested(kind) and not isinstance(kind, pa.BaseExtensionType)
+
+
 def _text(array: Array) -> Array | None:
-    if pa.types.is_nested(array.type) or isinstance(array.type, pa.BaseExtensionType):
-        return None
-    try:
-        return arrays.tidy(array.cast(pa.string()))
-    except pa.ArrowException:
-        return None
+    with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowCapacityError):
+        if _is_plain(array.type):
+            return arrays.tidy(array.cast(pa.string()))
+    return None
+
+
+def object_text(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, float | np.floating | Fraction):
+        return number_text(float(value))
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(" ").removesuffix(" 00:00:00")
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def object_column(values: Sequence[object]) -> Array:
+    """Numbers if all values are numbers, and else text."""
+    kinds = set(map(type, values)) - {type(None)}
+    if float in kinds and kinds <= {int, float}:
+        return pa.array(np.array(values, dtype=np.float64), from_pandas=True)
+    return arrays.tidy(pa.array([_unambiguous_text(value) for value in values], pa.string()))
+
+
+def _unambiguous_text(value: object) -> str:
+    text = object_text(value)
+    # As text, 1.234 could be taken for a thousand. 1.2340 cannot.
+    return text + "0" if isinstance(value, float) and text[-4:-3] == "." else text
+
+
+def object_ids(
+    source: Source, values: Sequence[object], lines: Sequence[int], exact_integers: bool
+) -> Array:
+    """IDs as text. A spreadsheet holds every number as a float, so its integers are not exact."""
+    texts = []
+    for value, line in zip(values, lines, strict=True):
+        whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if isinstance(value, np.floating):
+            texts.append(float_id(source, float(value), line, np.finfo(value.dtype).nmant + 1))
+        elif isinstance(value, float) or (whole and not exact_integers):
+            texts.append(float_id(source, float(str(value)), line))
+        else:
+            texts.append(object_text(value))
+    return arrays.tidy(pa.array(texts, pa.string()))

@@ -1,6 +1,6 @@
 """What each file format hands over: named columns, and where every row came from."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from dpzv.data.tables.arrays import Array
 from dpzv.data.tables.limits import MAX_COLUMNS
+from dpzv.data.tables.words import name_key
 from dpzv.errors import InputError
 
 
@@ -69,6 +70,10 @@ class Grid:
     point_is_usual: bool = False  # whether the format suggests that 1.234 is a little over 1
     categorical: set[str] = field(default_factory=set)  # columns stored with the type "category"
 
+    def keep_columns(self, positions: Sequence[int]) -> None:
+        self.names = [self.names[position] for position in positions]
+        self.columns = [self.columns[position] for position in positions]
+
     def keep(self, rows: NDArray[np.bool_]) -> None:
         """Leave out the other rows, a chunk at a time so that memory does not double."""
         self.lines = self.lines[rows]
@@ -79,3 +84,8 @@ class Grid:
                 start += len(chunk)
                 if not part.all():
                     chunks[index] = chunk.filter(part)
+
+
+def is_id(name: object, ids: Sequence[str]) -> bool:
+    """Whether `name` is that of one of the ID columns."""
+    return name is not None and name_key(str(name)) in map(name_key, ids)

@@ -39,14 +39,14 @@ def usual(counts: Sequence[int]) -> int:
     return max(frequency, key=lambda count: (frequency[count], count), default=0)
 
 
-def find_header(rows: Rows, id_column: str | None, stated: Sequence[str] | None) -> Header | None:
+def find_header(rows: Rows, ids: Sequence[str], stated: Sequence[str] | None) -> Header | None:
     """The header of a table that starts with the non-blank `rows`; None if the ID is absent."""
     if not rows:
         return None
     if stated is not None:
         return _stated_header(rows, [name.strip() for name in stated])
     typical = usual([width(row) for row in rows])
-    if id_column is None:
+    if not ids:
         # Titles and export details fill few of the table's columns.
         found = [
             index
@@ -58,7 +58,7 @@ def find_header(rows: Rows, id_column: str | None, stated: Sequence[str] | None)
         lacking = full > 0 and full - 1 in found and has_numbers(rows[full])
         index = full - lacking
     else:
-        key = name_key(id_column)
+        key = name_key(ids[0])
         found = [index for index, row in enumerate(rows) if key in map(name_key, row)]
         if not found:
             return None
@@ -92,12 +92,12 @@ def notify_titles(source: Source, header: Header, rows: Rows) -> None:
         )
 
 
-def no_header_error(source: Source, rows: Rows, id_column: str | None) -> InputError:
+def no_header_error(source: Source, rows: Rows, ids: Sequence[str]) -> InputError:
     """Why `find_header` found nothing."""
-    header = find_header(rows, None, None)
-    if header is None or id_column is None:
+    header = find_header(rows, (), None)
+    if header is None or not ids:
         return source.error("the file is empty. Export it again.")
     return source.error(
-        f"there is no ID column {quote(id_column)}. {suggestion(id_column, header.names)} "
+        f"there is no ID column {quote(ids[0])}. {suggestion(ids[0], header.names)} "
         "Set `id` for this party to one of them, or `header` if the file has no header row."
     )

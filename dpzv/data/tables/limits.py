@@ -7,6 +7,4 @@ MAX_CATEGORIES = 100_000
 MAX_CLASSES = 1_000
 MAX_XLSX_BYTES = 1_000_000_000  # decompressed
 MAX_SHEET_ROWS = 1_048_576  # Excel's own
-MAX_GZIP_RATIO = 200  # applies beyond GZIP_FREE_BYTES of text
-GZIP_FREE_BYTES = 500_000_000
 HEAD_ROWS = 200  # the header is among these

@@ -14,11 +14,12 @@ from dpzv.data.tables import arrays
 from dpzv.data.tables.columns import suggestion
 from dpzv.data.tables.delimited import read_delimited
 from dpzv.data.tables.dialect import Dialect
-from dpzv.data.tables.frames import read_frame, read_parquet
-from dpzv.data.tables.grid import Grid, Source
+from dpzv.data.tables.frames import read_frame
+from dpzv.data.tables.grid import Grid, Source, is_id
 from dpzv.data.tables.header import has_numbers
-from dpzv.data.tables.ids import checked_ids
+from dpzv.data.tables.ids import joined_ids
 from dpzv.data.tables.limits import MAX_CELL_CHARS
+from dpzv.data.tables.parquet import read_parquet
 from dpzv.data.tables.table import Table
 from dpzv.data.tables.words import count_of, name_key
 from dpzv.data.tables.workbook import read_workbook
@@ -44,38 +45,45 @@ _OTHER_FORMATS = {
 def read_table(
     party: str,
     source: "Path | pandas.DataFrame",
-    id_column: str | None,
+    id_column: str | Sequence[str] | None,
     dialect: Dialect = _DETECT_ALL,
     *,
     keys: Mapping[str, str] | None = None,
 ) -> Table:
     """Read CSV or TSV (gzipped too), Parquet, xlsx or a DataFrame. Content decides, not suffix.
 
-    With no `id_column`, the rows get the IDs "1", "2", ... For `keys`, see `Source`.
+    `id_column` may be several columns. With none, the rows get the IDs "1", "2", ...
+    For `keys`, see `Source`.
     """
     is_path = isinstance(source, str | os.PathLike)
     origin = Source(party, str(source) if is_path else None, keys=keys)
     if dialect.header is not None and not any(name.strip() for name in dialect.header):
         raise origin.error("`header` is empty. List the column names, or leave it out.")
-    if is_path:
-        grid = _read_file(origin, Path(source), id_column, dialect)
-    else:
+    ids = [id_column] if isinstance(id_column, str) else list(id_column or ())
+    try:
+        if is_path:
+            return _table(origin, _read_file(origin, Path(source), ids, dialect), ids, dialect)
         import pandas
 
         if not isinstance(source, pandas.DataFrame):
             raise origin.error(f"got {type(source).__name__}. Pass a path or a pandas DataFrame.")
-        grid = read_frame(origin, source, id_column)
-    return _table(origin, grid, id_column, dialect)
+        return _table(origin, read_frame(origin, source, ids), ids, dialect)
+    except MemoryError:
+        pass  # leaving the handler frees what was read
+    raise origin.error(
+        "the table does not fit in this process's memory limit. "
+        "Remove rows or columns, or allow more memory."
+    )
 
 
 def read_records(source: Source, frame: "pandas.DataFrame", lines: Sequence[int]) -> Table:
     """The table of records that the caller has parsed from these `lines` of `source`."""
-    grid = read_frame(source, frame, None)
+    grid = read_frame(source, frame, ())
     source.unit, grid.lines = "line", np.array(lines, np.int64)
-    return _table(source, grid, None, _DETECT_ALL)
+    return _table(source, grid, (), _DETECT_ALL)
 
 
-def _read_file(source: Source, path: Path, id_column: str | None, dialect: Dialect) -> Grid:
+def _read_file(source: Source, path: Path, ids: Sequence[str], dialect: Dialect) -> Grid:
     try:
         if not path.is_file():
             problem = "this is a folder or a pipe" if path.exists() else "there is no such file"
@@ -83,46 +91,49 @@ def _read_file(source: Source, path: Path, id_column: str | None, dialect: Diale
         with path.open("rb") as file:
             magic = file.read(16)
         if magic.startswith(b"PAR1") and not magic[4:5].decode("latin-1").isprintable():
-            return read_parquet(source, path, id_column)
+            return read_parquet(source, path, ids)
         if magic.startswith(b"PK\x03\x04"):
-            return read_workbook(source, path, id_column, dialect)
+            return read_workbook(source, path, ids, dialect)
         for mark, what in _OTHER_FORMATS.items():
             if magic.startswith(mark):
                 raise source.error(f"this is {what}. Save the table as CSV, Parquet or plain xlsx.")
-        return read_delimited(source, path, id_column, dialect)
+        return read_delimited(source, path, ids, dialect)
     except OSError as error:
         raise source.error(
             f"the file cannot be read ({error.strerror or error}). Check its path and permissions."
         ) from error
 
 
-def _table(source: Source, grid: Grid, id_column: str | None, dialect: Dialect) -> Table:
+def _table(source: Source, grid: Grid, ids: Sequence[str], dialect: Dialect) -> Table:
     _require_rows(source, grid)
     _check_cell_sizes(source, grid)
-    _drop_unnamed_columns(source, grid, id_column)
+    _drop_unnamed_columns(source, grid, ids)
     _check_names(source, grid)
-    position = _id_position(source, grid, id_column)
+    positions = [_id_position(source, grid, name) for name in ids]
     _drop_blank_rows(grid)
     _require_rows(source, grid)
     _drop_repeated_headers(source, grid)
-    _drop_totals(source, grid, position)
+    _drop_totals(source, grid, positions)
     _require_rows(source, grid)
-    if position is None:
-        if grid.header_line and dialect.header is None and has_numbers(grid.names):
-            source.notify(
-                "this row has numbers, and is read as the column names. If it is data, "
-                + (source.advice("header", "set {}.") or "add a header row."),
-                grid.header_line,
-            )
-        taken = {name_key(name) for name in grid.names}
-        id_name = "id"
-        while id_name in taken:
-            id_name = f"row_{id_name}"
-        ids = [str(row + 1) for row in range(len(grid.lines))]
-    else:
-        id_name = grid.names.pop(position)
-        ids = checked_ids(source, id_name, arrays.join(grid.columns.pop(position)), grid.lines)
-    return Table(source, grid, dialect, id_name, ids)
+    if not ids:
+        return _numbered(source, grid, dialect)
+    names = [grid.names[position] for position in positions]
+    texts = [arrays.join(grid.columns[position]) for position in positions]
+    grid.keep_columns([at for at in range(len(grid.names)) if at not in positions])
+    return Table(source, grid, dialect, names, joined_ids(source, names, texts, grid.lines))
+
+
+def _numbered(source: Source, grid: Grid, dialect: Dialect) -> Table:
+    if grid.header_line and dialect.header is None and has_numbers(grid.names):
+        source.notify(
+            "this row has numbers, and is read as the column names. If it is data, "
+            + (source.advice("header", "set {}.") or "add a header row."),
+            grid.header_line,
+        )
+    name = "id"
+    while is_id(name, grid.names):
+        name = f"row_{name}"
+    return Table(source, grid, dialect, name, [str(row + 1) for row in range(len(grid.lines))])
 
 
 def _require_rows(source: Source, grid: Grid) -> None:
@@ -149,10 +160,10 @@ def _longest(text: arrays.Array) -> int:
     return int(pc.max(pc.binary_length(text)).as_py() or 0)
 
 
-def _drop_unnamed_columns(source: Source, grid: Grid, id_column: str | None) -> None:
+def _drop_unnamed_columns(source: Source, grid: Grid, ids: Sequence[str]) -> None:
     kept = []
     for position, (name, chunks) in enumerate(zip(grid.names, grid.columns, strict=True)):
-        if id_column is not None and name_key(name) == name_key(id_column):
+        if is_id(name, ids):
             kept.append(position)
         elif name in ("index", "level_0") and _counts_rows(chunks):
             source.notify(f"left out column {quote(name)}, a pandas index.")
@@ -161,8 +172,7 @@ def _drop_unnamed_columns(source: Source, grid: Grid, id_column: str | None) -> 
         elif any(chunk.null_count < len(chunk) for chunk in chunks):
             what = "has no name" if position else "has no name, like a pandas index"
             source.notify(f"left out column {position + 1}, which {what}. Name it to use it.")
-    grid.names = [grid.names[position] for position in kept]
-    grid.columns = [grid.columns[position] for position in kept]
+    grid.keep_columns(kept)
 
 
 def _counts_rows(chunks: list[arrays.Array]) -> bool:
@@ -188,9 +198,7 @@ def _check_names(source: Source, grid: Grid) -> None:
         seen[key] = name
 
 
-def _id_position(source: Source, grid: Grid, id_column: str | None) -> int | None:
-    if id_column is None:
-        return None
+def _id_position(source: Source, grid: Grid, id_column: str) -> int:
     keys = [name_key(name) for name in grid.names]
     if name_key(id_column) not in keys:
         raise source.error(
@@ -227,7 +235,7 @@ def _drop_repeated_headers(source: Source, grid: Grid) -> None:
     grid.keep(~repeats)
 
 
-def _drop_totals(source: Source, grid: Grid, position: int | None) -> None:
+def _drop_totals(source: Source, grid: Grid, id_positions: Sequence[int]) -> None:
     """Leave out a last row that says "Total" in place of an ID, or in its first filled cell."""
     if len(grid.lines) < 2:
         return
@@ -235,7 +243,7 @@ def _drop_totals(source: Source, grid: Grid, position: int | None) -> None:
     def last(chunks: list[arrays.Array]) -> object:
         return next(chunk for chunk in reversed(chunks) if len(chunk))[-1].as_py()
 
-    ordered = grid.columns if position is None else [grid.columns[position], *grid.columns]
+    ordered = [grid.columns[position] for position in id_positions] + grid.columns
     chunks = next((each for each in ordered if last(each) is not None), None)
     word = None if chunks is None else last(chunks)
     if chunks is None or not isinstance(word, str) or not _TOTAL.fullmatch(word):

@@ -53,6 +53,7 @@ SAVED = {
     "all quoted": re.sub(r"[^,\n]+", r'"\g<0>"', CLEAN),
     "pandas index": "".join(f"{row or ''},{line}\n" for row, line in enumerate(CLEAN.splitlines())),
     "total": CLEAN + "Total,1214.5,\n",
+    "header joined to marked rows": f"{HEADER}\n\ufeff{BODY}",
     "joined files": CLEAN.replace("NA,", HEADER + "\nNA,"),
 }
 
@@ -98,8 +99,7 @@ def test_what_is_skipped_or_assumed_is_told(load, form, words):
         ("id,a,b\n1,2,3\n2,1,5,\n3,4,5\n", "line 3: .* has 4 cells"),
         ('id,a\n1,x\n2,"y\n3,z\n', "line 3: a quote"),
         ('"id,a\n1,x\n', "line 1: a quote"),
-        ("id,a\n1,x\n2,Москва\n".encode("cp1251"), "line 3: .* `encoding`"),
-        ("id,a\n1,Köln\n".encode() + "2,Köln\n".encode("cp1252"), "line 3: .* neither"),
+        ("id,a\n1,x\n2,②大阪支店\n".encode("cp932"), 'line 3: .* `encoding`.* "cp932"'),
         (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "damaged"),
         (bytes(range(256)) * 4, "not a table"),
         (b"\xd0\xcf\x11\xe0" + bytes(100), "xls"),
@@ -130,6 +130,52 @@ def test_stated_dialect(load):
             load(CLEAN, **{key: value})
 
 
+@pytest.mark.parametrize(
+    ("encoding", "word"),
+    [("cp932", "①東京"), ("gb18030", "男"), ("cp950", "臺北"), ("cp949", "똠"), ("cp1251", "Омск")],
+)
+def test_another_encoding_gets_a_message_that_offers_it(load, encoding, word):
+    content = f"id,a\n1,{word}\n".encode(encoding)
+    try:
+        (message,) = load(content).notices
+    except InputError as error:
+        message = str(error)
+    assert f'"{encoding}"' in message
+    table = load(content, encoding=encoding)
+    assert (table.texts("a"), table.notices) == ([word], [])
+
+
+def test_utf8_under_another_stated_encoding_is_told(load):
+    (notice,) = load("id,a\n1,北京\n", encoding="gbk").notices
+    assert "looks like UTF-8" in notice
+    assert load("id,a\n1,x\n", encoding="gbk").notices == []
+    assert load("id,a\n1,北京\n".encode("utf-8-sig"), encoding="gbk").texts("a") == ["北京"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-32", "cp1252"])
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_file_decodes_wherever_its_blocks_end(load, monkeypatch, encoding, shift):
+    monkeypatch.setattr(decoding, "_BLOCK", 64)
+    word = "é€" if encoding == "cp1252" else "é€😀"
+    cells = ["x" * (100 + shift), *[word] * 30]
+    text = "id,a\n" + "".join(f"{row},{cell}\n" for row, cell in enumerate(cells))
+    assert load(text.encode(encoding)).texts("a") == cells
+
+
+def test_quotes_that_swallow_rows_are_told(load):
+    table = load('id\ta\n1\t"tall\n2\tshort\n3\t6 ft 2"\n')
+    assert table.ids == ["1"]
+    assert "line 2: a quoted cell runs on to line 4" in table.notices[0]
+
+
+def test_an_id_of_several_columns(load):
+    table = load("Title\nmonth,x,Shop\nMay,1,007\nJune,2,007\nTotal,3,\n", ["shop", "month"])
+    assert (table.id_names, table.names) == (("Shop", "month"), ["x"])
+    assert table.ids == ["007|May", "007|June"]
+    with pytest.raises(InputError, match="no ID column 'day'"):
+        load("shop,x\n1,2\n", ["shop", "day"])
+
+
 def test_rows_without_an_id_are_numbered(load):
     table = load("Report\na;b\n1,5;2,5\n3,5;4,5\n", None)
     assert (table.id_name, table.ids, table.names) == ("id", ["1", "2"], ["a", "b"])
@@ -146,6 +192,14 @@ def test_the_header_is_found_without_an_id(load):
 def test_a_file_of_ids_alone(load):
     table = load("id\na|1\nb|2\n")
     assert (table.ids, table.names) == (["a|1", "b|2"], [])
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [("id a b\n1  x\n2 y z  \n", ["", "y"]), ("id  a   b\n1   x   z\n20  y   z\n", ["x", "y"])],
+)
+def test_spaces_hold_an_empty_cell_or_align_the_columns(load, content, cells):
+    assert load(content, delimiter=" ").texts("a") == cells
 
 
 def test_tsv_without_quoting(load):
@@ -165,20 +219,17 @@ def test_cell_limit(load, size, end):
         load(f"id,a\n1,x\n2,{'x' * size}{end}")
 
 
-def test_column_line_and_gzip_limits(load, monkeypatch):
+def test_column_and_line_limits(load):
     names = ",".join(f"c{index}" for index in range(limits.MAX_COLUMNS))
     with pytest.raises(InputError, match="columns, and the limit"):
         load(f"id,{names}\n1,{names}\n")
     with pytest.raises(InputError, match="line 2: the line is longer"):
         load(gzip.compress(b"id\n" + b"x" * 2 * limits.MAX_LINE_CHARS, 1))
-    monkeypatch.setattr(decoding, "GZIP_FREE_BYTES", 1000)
-    with pytest.raises(InputError, match="expands"):
-        load(gzip.compress(b"id\n" * 1_000_000))
 
 
 @contextmanager
 def tiny_blocks():
-    """Cut the file every few lines, so that both parsers take turns."""
+    """Cut the file every few lines."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(delimited, "_BLOCK_CHARS", 24)
         patch.setattr(delimited, "_BLOCK_CHARS_PER_COLUMN", 0)

@@ -1,9 +1,11 @@
 import datetime
 from decimal import Decimal
+from fractions import Fraction
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from dpzv.data.tables import (
@@ -24,16 +26,16 @@ from dpzv.errors import InputError
 def through(request, tmp_path):
     """Read a DataFrame after it was saved in each format, under a name that does not tell."""
 
-    def read(frame, index=False):
+    def read(frame, index=False, ids="id"):
         path = tmp_path / "table"
         if request.param == "frame":
-            return read_table("bank", frame, "id")
+            return read_table("bank", frame, ids)
         with path.open("wb") as file:
             writer = {"parquet": frame.to_parquet, "xlsx": frame.to_excel, "csv": frame.to_csv}
             writer[request.param](
                 file, index=None if index and request.param == "parquet" else index
             )
-        return read_table("bank", path, "id")
+        return read_table("bank", path, ids)
 
     read.format = request.param
     return read
@@ -153,6 +155,78 @@ def test_unusual_column_types():
     }.items():
         np.testing.assert_array_equal(numbers(table, name), values)
     assert (dates(table, "zoned").tolist(), dates(table, "days").tolist()) == ([1, 1], [1, 1.5])
+
+
+def test_an_id_of_several_columns_in_every_format(through):
+    frame = pd.DataFrame({"shop": [7, 8], "x": [1, 2], "month": ["May", "June"]})
+    for table in (
+        through(frame, ids=["shop", "month"]),
+        through(frame.set_index(["shop", "month"]), True, ["shop", "month"]),
+    ):
+        assert table.ids == ["7|May", "8|June"]
+        assert table.names == ["x"]
+
+
+@pytest.mark.parametrize("through", ["frame", "parquet"], indirect=True)
+@pytest.mark.parametrize("values", [[10, 20, 30], [0.5, 1.5, 2.5], ["1", "2", "3"]])
+def test_category_means_category(through, values):
+    table = through(pd.DataFrame({"id": range(30), "zip": pd.Categorical(values * 10)}))
+    assert detect(table, "zip", np.arange(30)).kind == "category"
+    assert categories(table, "zip")[1] == [str(value) for value in values]
+
+
+DAYS = pd.date_range("1970-01-02", periods=3)
+DTYPES = {
+    **{
+        name: (pd.Series([1, 2, 3]).astype(name), numbers)
+        for name in ["int8", "uint64", "float16", "Int64", "Float32", "int64[pyarrow]", "string"]
+    },
+    "sparse": (pd.arrays.SparseArray([1, 2, 3]), numbers),
+    "big-endian": (np.array([1, 2, 3], ">i4"), numbers),
+    "long double": (np.array([1, 2, 3], np.longdouble), numbers),
+    "bytes": ([b"1", b"2", b"3"], numbers),
+    "fractions": ([Fraction(2 * n, 2) for n in (1, 2, 3)], numbers),
+    "string view": (
+        pd.arrays.ArrowExtensionArray(pa.array(["1", "2", "3"], "string_view")),
+        numbers,
+    ),
+    "durations": ([datetime.timedelta(seconds=1), *pd.to_timedelta([2, 3], "s")], numbers),
+    "seconds": (DAYS.as_unit("s"), dates),
+    "zoned": (DAYS.tz_localize("UTC").tz_convert("Asia/Tokyo"), dates),
+    "arrow dates": (pd.Series(DAYS.date).astype("date32[pyarrow]"), dates),
+    "periods": (DAYS.to_period("D"), dates),
+    "intervals": (pd.interval_range(0, 3), None),
+    "cut": (pd.cut([1, 2, 3], 3), None),
+    "times": ([datetime.time(hour) for hour in (1, 2, 3)], None),
+}
+
+
+@pytest.mark.parametrize(("values", "reader"), DTYPES.values(), ids=DTYPES)
+def test_every_dtype_keeps_its_values(values, reader):
+    table = read_table("bank", pd.DataFrame({"id": list("abc"), "x": values}), "id")
+    if reader:
+        assert reader(table, "x").tolist() == [1, 2, 3]
+    else:
+        assert sorted(categories(table, "x")[0]) == [0, 1, 2]
+    assert len(set(read_table("bank", pd.DataFrame({"x": values}), "x").ids)) == 3
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ([1j, 2j], "complex numbers"),
+        ([{"a": 1}, {"a": 2}], "left out column 'x'"),
+        ([np.zeros(2), np.ones(2)], "left out column 'x'"),
+        (pd.Series(["\ud800", "a"], dtype=object), "not valid Unicode"),
+        (np.array([0, 2**60], "datetime64[s]"), "column 'x' has a value that cannot be read"),
+    ],
+)
+def test_a_dtype_without_a_reading_gets_a_message(values, message):
+    try:
+        (said,) = read_table("bank", pd.DataFrame({"id": [1, 2], "x": values}), "id").notices
+    except InputError as error:
+        said = str(error)
+    assert message in said
 
 
 def test_sheet_with_titles_and_a_margin(tmp_path):
