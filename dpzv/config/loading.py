@@ -91,7 +91,8 @@ def parse_settings(pairs: Iterable[str]) -> dict[str, Any]:
 
 def to_toml(config: BaseModel) -> str:
     """Every key that has a value, defaults included."""
-    return tomli_w.dumps(config.model_dump(exclude_none=True))
+    tree = config.model_dump(exclude_none=True)
+    return tomli_w.dumps({key: value for key, value in tree.items() if value != {}})
 
 
 def validate(schema: type[_Schema], tree: Mapping[str, Any], origin: str) -> _Schema:

@@ -10,3 +10,5 @@ OPEN_METHODS = {
     "czofo": "czofo:Czofo",
     "label-rr": "label_rr:LabelRr",
 }
+SEALED = "sealed"
+METHODS = (*OPEN_METHODS, SEALED)

@@ -1,4 +1,7 @@
-"""Every config key, with its type, range and default. None means "derive it"."""
+"""Every config key, with its type, range and default. None means "derive it".
+
+The marks SHARED, OFFERED and FREE are explained in `marks.py`.
+"""
 
 import math
 import re
@@ -8,7 +11,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from dpzv.config import backbones
-from dpzv.config.methods import OPEN_METHODS
+from dpzv.config.marks import FREE, OFFERED, SHARED, SHARED_IF_CHANGED
+from dpzv.config.methods import METHODS, SEALED
 from dpzv.data.catalogue import DATASETS, OWN, Images, Texts
 from dpzv.data.pieces import grid
 
@@ -17,6 +21,13 @@ _ENCODERS = ("linear", "mlp", *backbones.BACKBONES)
 # A backbone may be busy for hours with one pass over a client's rows.
 _BACKBONE_TIMEOUT = 6 * 3600.0
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,62}")
+_CHOOSE_LABELS = """\
+method "sealed" needs sealed.labels, which has no default because the choice rests on trust:
+  "encrypted": clients get noisy sums of the labels, computed under encryption. It is the more \
+accurate, but labels are private only against clients that follow the protocol. One that deviates \
+can learn every label, undetected.
+  "randomised": clients get each label once, under randomised response. Labels are private \
+against any client, at some cost in accuracy for rare labels, many classes or a small epsilon."""
 
 
 def check_client_names(names: Iterable[str]) -> None:
@@ -81,6 +92,12 @@ def _id_columns(value: Any) -> str | list[str]:
     return names if len(names) > 1 else names[0]
 
 
+def _spelt_with_s(value: Any) -> Any:
+    if value == "randomized":
+        raise ValueError('is spelt "randomised", with an s')
+    return value
+
+
 def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
@@ -98,6 +115,9 @@ Factory = Annotated[str, _matching(r".+:\w+", '"module:factory"')]
 Encoder = Annotated[
     str, _matching("|".join([*_ENCODERS, r".+:\w+"]), f'{", ".join(_ENCODERS)} or "module:factory"')
 ]
+Method = Annotated[str, _one_of(METHODS)]
+Dataset = Annotated[str, _one_of(DATASETS)]
+LabelChannel = Annotated[Literal["encrypted", "randomised"], BeforeValidator(_spelt_with_s)]
 Name = Annotated[str, Field(min_length=1)]
 Columns = Annotated[Names, BeforeValidator(_as_list)]
 
@@ -109,11 +129,11 @@ class Section(BaseModel):
 class Budget(Section):
     """The keys of `[privacy]` that fine-tuning has too."""
 
-    epsilon: Epsilon = 1.0
-    delta: Delta = 1e-5
+    epsilon: Annotated[Epsilon, SHARED, OFFERED] = 1.0
+    delta: Annotated[Delta, SHARED, OFFERED] = 1e-5
     clip: Positive | None = None
     insecure_noise_seed: int | None = None
-    ledger: str | None = None
+    ledger: Annotated[str | None, FREE] = None
     lifetime_epsilon: Positive | None = None
     lifetime_delta: Fraction | None = None
 
@@ -125,7 +145,7 @@ class Budget(Section):
 
 
 class Privacy(Budget):
-    accounting: Literal["strict", "paper"] = "strict"
+    accounting: Annotated[Literal["strict", "paper"], SHARED, OFFERED] = "strict"
     head_share: Annotated[float, Field(ge=0.01, le=0.99)] | None = None
 
 
@@ -136,10 +156,20 @@ class Upload(Section):
     predictions: Annotated[int, Field(ge=0, le=1000)] = 1
 
 
+class Sealed(Section):
+    """The numbers are what the server asks for, and the most that a client will send."""
+
+    labels: Annotated[LabelChannel | None, SHARED_IF_CHANGED, OFFERED] = None
+    bits: Annotated[int, Field(ge=1, le=16)] | None = None
+    rounds: Annotated[int, Field(ge=1, le=8)] | None = None
+    scores: Annotated[int, Field(ge=1, le=64)] | None = None
+    max_bits_per_row: Annotated[int, Field(ge=1, le=8192)] | None = None
+
+
 class Backbone(Section):
     """The keys of a large encoder, in `[model]` and for one client."""
 
-    pretrained: Name | None = None
+    pretrained: Annotated[Name | None, FREE] = None  # the weights' fingerprint is compared instead
     blocks: Count | None = None
     tune: Literal["full", "head", "top-k", "lora"] | None = None
     top_k: Count | None = None
@@ -147,35 +177,35 @@ class Backbone(Section):
     precision: Literal["fp32", "bf16"] | None = None
     max_tokens: Annotated[int, Field(ge=8, le=65_536)] | None = None
     image_size: Annotated[int, Field(ge=8, le=4096)] | None = None
-    cache: bool | None = None
+    cache: Annotated[bool | None, FREE] = None
 
 
 class Model(Backbone):
-    embedding_dim: Width | None = None
-    init: Literal["random", "pca"] | None = None
+    embedding_dim: Annotated[Width | None, SHARED, OFFERED] = None
+    init: Annotated[Literal["random", "pca"] | None, SHARED, OFFERED] = None
     encoder: Encoder = "linear"
     head: Factory | None = None
-    features: Literal["pixels", "wavelets"] = "pixels"
-    components: Count | None = None
-    cache_dir: str | None = None
+    features: Annotated[Literal["pixels", "wavelets"], SHARED, OFFERED] = "pixels"
+    components: Annotated[Count | None, SHARED, OFFERED] = None
+    cache_dir: Annotated[str | None, FREE] = None
 
 
 class Train(Section):
-    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
-    steps: Count | None = None
-    batch_size: Count | None = None
-    micro_batch: Count | None = None
-    directions: Width | None = None
-    direction_shape: Literal["unit", "dense"] = "unit"
-    smoothing: Annotated[float, Field(ge=1e-6, le=1)] = 1e-3
-    rate: Positive | None = None
+    epochs: Annotated[float | None, Field(gt=0, le=1e6), SHARED, OFFERED] = None
+    steps: Annotated[Count | None, SHARED, OFFERED] = None
+    batch_size: Annotated[Count | None, SHARED, OFFERED] = None
+    micro_batch: Annotated[Count | None, FREE] = None
+    directions: Annotated[Width | None, SHARED, OFFERED] = None
+    direction_shape: Annotated[Literal["unit", "dense"], SHARED, OFFERED] = "unit"
+    smoothing: Annotated[float, Field(ge=1e-6, le=1), SHARED, OFFERED] = 1e-3
+    rate: Annotated[Positive | None, SHARED, OFFERED] = None
     backbone_directions: Width | None = None
     backbone_rate: Positive | None = None
     optimizer: Literal["sgd", "adamw"] | None = None
-    recompute: bool | None = None
-    max_staleness: Annotated[float, Field(ge=0)] = 8
+    recompute: Annotated[bool | None, FREE] = None
+    max_staleness: Annotated[float, Field(ge=0), FREE] = 8
     evaluations: Annotated[int, Field(ge=0, le=1000)] = 10
-    codec: Literal["fp32", "fp16", "int8"] = "fp16"
+    codec: Annotated[Literal["fp32", "fp16", "int8"], SHARED, OFFERED] = "fp16"
 
     @model_validator(mode="after")
     def _directions_fit(self) -> Self:
@@ -194,22 +224,22 @@ class Head(Section):
 
 
 class Data(Section):
-    dataset: Annotated[str, _one_of(DATASETS)] | None = None
-    root: str | None = None
+    dataset: Annotated[Dataset | None, SHARED] = None
+    root: Annotated[str | None, FREE] = None
     hub: Name | None = None
-    text: Columns | None = None
-    side: Annotated[int, Field(ge=2, le=1024)] | None = None
-    cut: Literal["strips", "patches"] | None = None
+    text: Annotated[Columns | None, SHARED] = None
+    side: Annotated[int | None, Field(ge=2, le=1024), SHARED] = None
+    cut: Annotated[Literal["strips", "patches"] | None, SHARED] = None
     rows: Annotated[int, Field(ge=30, lt=2**31)] | None = None
     clients: Annotated[int, Field(gt=0, le=1024)] | None = None
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     test_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.2
-    matching: Literal["psi", "plain"] | None = None
+    matching: Annotated[Literal["psi", "plain"] | None, FREE] = None
 
 
 class Network(Section):
-    transport: Literal["grpc", "memory"] = "grpc"
-    timeout: Annotated[float, Field(gt=0, le=1e6)] = 600.0
+    transport: Annotated[Literal["grpc", "memory"], FREE] = "grpc"
+    timeout: Annotated[float, Field(gt=0, le=1e6), FREE] = 600.0
     on_lost: Literal["stop", "continue"] = "stop"
 
 
@@ -228,8 +258,8 @@ class Column(Section):
 
 
 class Party(Section):
-    data: str | None = None
-    test_data: str | None = None
+    data: Annotated[str | None, FREE] = None
+    test_data: Annotated[str | None, FREE] = None
     id: Annotated[str | list[str], BeforeValidator(_id_columns)] = "id"
     use: list[str] | None = None
     drop: list[str] = Field(default_factory=list)
@@ -240,8 +270,8 @@ class Party(Section):
     decimal: Literal[".", ","] | None = None
     date_order: Literal["dmy", "mdy", "ymd"] | None = None
     sheet: str | None = None
-    device: Device | None = None
-    threads: Annotated[int, Field(gt=0, le=1024)] | None = None
+    device: Annotated[Device | None, FREE] = None
+    threads: Annotated[int | None, Field(gt=0, le=1024), FREE] = None
 
     @property
     def id_columns(self) -> tuple[str, ...]:
@@ -267,15 +297,16 @@ class Client(Party, Backbone):
     text: Columns | None = None
     embedding_dim: Width | None = None
     encoder: Encoder | None = None
-    delay: Annotated[float, Field(ge=0, le=3600)] = 0.0
+    delay: Annotated[float, Field(ge=0, le=3600), FREE] = 0.0
 
 
 class Config(Section):
-    method: Annotated[str, _one_of(OPEN_METHODS)] | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    device: Device = "auto"
+    method: Annotated[Method | None, SHARED, OFFERED] = None
+    seed: Annotated[int, Field(ge=0, lt=2**63), SHARED, OFFERED] = 0
+    device: Annotated[Device, FREE] = "auto"
     privacy: Privacy = Privacy()
     upload: Upload = Upload()
+    sealed: Sealed = Sealed()
     model: Model = Model()
     train: Train = Train()
     head: Head = Head()
@@ -283,6 +314,10 @@ class Config(Section):
     network: Network = Network()
     server: Server = Server()
     clients: dict[str, Client] = Field(default_factory=dict)
+
+    @property
+    def protocol(self) -> Literal["open", "sealed"]:
+        return "sealed" if self.method == SEALED else "open"
 
     @property
     def client_names(self) -> tuple[str, ...]:
@@ -346,17 +381,48 @@ class Config(Section):
         elif self.data.hub or self.data.text or self.data.side or self.data.cut:
             raise ValueError("data.hub, data.text, data.side and data.cut need a data.dataset")
         self._check_backbones()
+        if self.protocol == "sealed":
+            self._check_sealed()
+        elif self.method is None:  # beside another method they serve a sweep over methods
+            for key in self.sealed.model_dump(exclude_none=True):
+                raise ValueError(f'sealed.{key} is set, so set method = "sealed" too')
         if self.has_backbone and "timeout" not in self.network.model_fields_set:
             network = self.network.model_copy(update={"timeout": _BACKBONE_TIMEOUT})
             return self.model_copy(update={"network": network})
         return self
 
+    def _described_clients(self) -> list[str]:
+        """A server's config names its partners, and need not say what they hold."""
+        if self.data.dataset:
+            return list(self.client_names)
+        return sorted(name for name, own in self.clients.items() if own.data or own.text)
+
+    def _check_sealed(self) -> None:
+        if self.sealed.labels is None:
+            raise ValueError(_CHOOSE_LABELS)
+        if self.sealed.labels == "randomised" and (self.sealed.rounds or 1) > 1:
+            raise ValueError(
+                'sealed.labels = "randomised" releases each label once, so sealed.rounds must be 1'
+            )
+        for is_set, setting, reason in (
+            (math.isfinite(self.upload.epsilon), "upload.epsilon", "scores are sent without noise"),
+            (self.privacy.accounting != "strict", 'privacy.accounting = "paper"', "it has its own"),
+            (not self.head.private, "head.private = false", "clients learn from that head"),
+            (self.model.head is not None, "model.head", "it fits its own head on the scores"),
+            (self.network.on_lost != "stop", 'network.on_lost = "continue"', "it needs all scores"),
+        ):
+            if is_set:
+                raise ValueError(f'method "sealed" does not work with {setting}: {reason}')
+        for name in self._described_clients():
+            if (tune := self.client(name).tune) not in (None, "head"):
+                raise ValueError(
+                    f'method "sealed" uses a backbone\'s features as they are, but clients.{name} '
+                    f'has tune = "{tune}". Set tune = "head"'
+                )
+
     def _check_backbones(self) -> None:
-        for name in self.client_names:
-            section = self.clients.get(name)
-            # A server's config names its partners, and need not say what they hold.
-            if self.data.dataset or (section and (section.data or section.text)):
-                backbones.check(f"clients.{name}", vars(self.client(name)), self.holds(name))
+        for name in self._described_clients():
+            backbones.check(f"clients.{name}", vars(self.client(name)), self.holds(name))
         if self.has_backbone and self.model.features != "pixels":
             raise ValueError("model.features is for the linear, mlp and your own encoders")
         known = self.data.dataset or all(section.data for section in self.clients.values())

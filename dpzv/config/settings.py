@@ -5,58 +5,14 @@ behaves as their defaults do. So a new key's default must be what the program di
 """
 
 import fnmatch
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import Any
 
 from pydantic import BaseModel
 
 from dpzv.config.loading import flatten
-from dpzv.config.schema import SERVER, Config
-
-# Every peer of protocol 1 expects these, and refuses any other that has a value.
-_SHARED = (
-    "method",
-    "seed",
-    "privacy.epsilon",
-    "privacy.delta",
-    "privacy.accounting",
-    "data.dataset",
-    "data.side",
-    "data.cut",
-    "data.text",
-    "model.init",
-    "model.features",
-    "model.components",
-    "train.epochs",
-    "train.steps",
-    "train.batch_size",
-    "train.directions",
-    "train.direction_shape",
-    "train.smoothing",
-    "train.rate",
-    "train.codec",
-)
-# A key that parties must agree on goes here. It is sent only when it is not at its default.
-_SHARED_IF_CHANGED: tuple[str, ...] = ()
-# Where files lie and how processes run may change between attempts.
-_FREE = (
-    "device",
-    "network.transport",
-    "network.timeout",
-    "data.root",
-    "data.matching",
-    "privacy.ledger",
-    "train.max_staleness",
-    "train.micro_batch",
-    "train.recompute",
-    "model.cache_dir",
-    "*.cache",
-    "*.pretrained",  # a fingerprint of the weights is compared instead
-    "*.data",
-    "*.test_data",
-    "*.device",
-    "*.threads",
-    "*.delay",
-)
+from dpzv.config.marks import FREE, OFFERED, SHARED, SHARED_IF_CHANGED, fields, marked
+from dpzv.config.schema import SERVER, Client, Config
 
 
 class Settings(dict[str, str]):
@@ -71,29 +27,44 @@ def matching_setting(config: Config, local: bool) -> dict[str, str]:
 
 def shared_settings(config: Config, client: str, local: bool) -> dict[str, str]:
     """What a client and the server compare. Values are text, since JSON has no `inf`."""
-    flat = flatten(config.model_dump())
-    changed = set(_SHARED_IF_CHANGED).difference(_at_default(config, ""))
-    shared = {key: flat[key] for key in (*_SHARED, *sorted(changed))}
-    shared["model.embedding_dim"] = config.client(client).embedding_dim
+    values, usual = _values_for(config, client), set(_at_default(config))
+    changed = [key for key in marked(config, SHARED_IF_CHANGED) if key not in usual]
+    shared = {key: values[key] for key in (*marked(config, SHARED), *changed) if key in values}
     if config.data.dataset:
         shared["data.clients"] = len(config.client_names)
     return {key: _show(value) for key, value in shared.items()} | matching_setting(config, local)
 
 
+def offered_settings(config: Config, client: str) -> dict[str, Any]:
+    """What a Flower server passes on to a client that has no config."""
+    values = _values_for(config, client)
+    return {key: values[key] for key in marked(config, OFFERED) if values.get(key) is not None}
+
+
 def lasting_settings(config: Config, party: str) -> Settings:
     """What a party must keep when it resumes."""
     section, prefix = config.party(party), f"{config.section_name(party)}."
-    flat = flatten(config.model_dump(exclude={"clients", SERVER}))
+    flat = flatten(config.model_dump(exclude={"clients", SERVER, *_unused(config)}))
     flat |= flatten(section.model_dump(), prefix)
     if party == SERVER:
         flat["clients"] = list(config.client_names)
-    usual = {key for key in _at_default(config, "") if not key.startswith("clients")}
-    return _settings(flat, usual.union(_at_default(section, prefix)), _FREE)
+    usual = {key for key in _at_default(config) if not key.startswith("clients")}
+    usual.update(_at_default(section, prefix))
+    # Stored runs may lack the weight of a class that is named like a free key, such as "delay".
+    free_names = marked(Client(), FREE)
+    usual.update(key for key in flat if key.rpartition(".")[2] in free_names)
+    return _settings(flat, usual, {*marked(config, FREE), *marked(section, FREE, prefix)})
+
+
+def fixed_settings(config: BaseModel) -> Settings:
+    """What a run of any other schema must keep: every key that is not marked FREE."""
+    return _settings(flatten(config.model_dump()), _at_default(config), marked(config, FREE))
 
 
 def all_settings_but(config: BaseModel, free: Iterable[str]) -> Settings:
-    """What a run of any other schema must keep. `free` holds patterns such as "model.cache_*"."""
-    return _settings(flatten(config.model_dump()), _at_default(config, ""), tuple(free))
+    flat = flatten(config.model_dump())
+    keys = {key for pattern in free for key in fnmatch.filter(flat, pattern)}
+    return _settings(flat, _at_default(config), keys)
 
 
 def first_difference(
@@ -111,28 +82,27 @@ def first_difference(
     return None
 
 
+def _unused(config: Config) -> set[str]:
+    return set() if config.protocol == "sealed" else {"sealed"}
+
+
+def _values_for(config: Config, client: str) -> dict[str, Any]:
+    values = flatten(config.model_dump(exclude={"clients", *_unused(config)}))
+    return values | {"model.embedding_dim": config.client(client).embedding_dim}
+
+
 def _settings(
-    flat: Mapping[str, object], at_default: Iterable[str], free: tuple[str, ...]
+    flat: Mapping[str, object], at_default: Iterable[str], free: Container[str]
 ) -> Settings:
-    settings = Settings(
-        (key, _show(value))
-        for key, value in flat.items()
-        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in free)
-    )
+    settings = Settings((key, _show(value)) for key, value in flat.items() if key not in free)
     settings.at_default = frozenset(at_default)
     return settings
 
 
-def _at_default(section: object, prefix: str) -> Iterator[str]:
-    if isinstance(section, Mapping):
-        for name, inner in section.items():
-            yield from _at_default(inner, f"{prefix}{name}.")
-    elif isinstance(section, BaseModel):
-        for name, field in type(section).model_fields.items():
-            value = getattr(section, name)
-            if value == field.get_default(call_default_factory=True):
-                yield from flatten({name: value}, prefix)
-            yield from _at_default(value, f"{prefix}{name}.")
+def _at_default(section: BaseModel, prefix: str = "") -> Iterator[str]:
+    for key, field, value in fields(section, prefix):
+        if value == field.get_default(call_default_factory=True):
+            yield from flatten({key: value})
 
 
 def _show(value: object) -> str:

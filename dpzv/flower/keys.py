@@ -8,10 +8,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from dpzv.config import Config, build_config, load_config, parse_settings
-from dpzv.config.loading import validate
-from dpzv.config.schema import Section
+from dpzv.config.loading import flatten, overridden, validate
+from dpzv.config.methods import SEALED
+from dpzv.config.schema import Method, Sealed, Section
 from dpzv.errors import InputError
-from dpzv.flower.agreement import accept
+from dpzv.flower.shared_config import accept
 from dpzv.transport.channel import Address
 from dpzv.transport.tls import Identity
 from dpzv.vertical.deployment import Endpoint, require_client, require_clients
@@ -80,6 +81,8 @@ class NodeKeys(_PartyKeys):
     id: str | None = None
     matching: Literal["psi", "plain"] | None = None
     timeout: Seconds | None = None
+    method: Method | None = None
+    sealed: Sealed = Sealed()
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -87,7 +90,14 @@ class NodeKeys(_PartyKeys):
             raise ValueError("set either data (a table) or config (a dpzv config), but not both")
         if self.config and (self.id or self.matching or self.timeout):
             raise ValueError("id, matching and timeout go with data. State them in the config file")
+        if self.config and self._demands():
+            raise ValueError("method and sealed.* go with data. State them in the config file")
+        if self.sealed != Sealed() and self.method != SEALED:
+            raise ValueError(f'sealed.* holds only with {_NODE_PREFIX}method = "sealed". Set it')
         return self
+
+    def _demands(self) -> dict[str, object]:
+        return flatten(self.model_dump(include={"method", "sealed"}, exclude_none=True))
 
     @classmethod
     def parse(cls, node_config: Mapping[str, object]) -> "NodeKeys":
@@ -97,7 +107,7 @@ class NodeKeys(_PartyKeys):
             if key.startswith(_NODE_PREFIX)
         }
         given = _given(cls, ours, "the node config", _NODE_PREFIX)
-        return validate(cls, given, f"the node config's {_NODE_PREFIX}* keys")
+        return validate(cls, overridden({}, given), f"the node config's {_NODE_PREFIX}* keys")
 
     def endpoint(self) -> Endpoint:
         return self._endpoint(self.server, self.name)
@@ -113,7 +123,8 @@ class NodeKeys(_PartyKeys):
             "data": {"matching": self.matching or "psi"},
             "network": {"timeout": self.timeout} if self.timeout else {},
         }
-        return build_config(own, accept(offered), "the node config with the run's settings")
+        settings = accept(offered, self._demands())
+        return build_config(own, settings, "the node config with the run's settings")
 
 
 def _given(

@@ -8,9 +8,9 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from dpzv.config import Config
+from dpzv.config.settings import offered_settings
 from dpzv.errors import RunError
 from dpzv.flower import messages
-from dpzv.flower.agreement import offer
 from dpzv.flower.messages import Outcome
 from dpzv.runs.progress import Progress
 from dpzv.vertical.serve import ClientGone
@@ -49,7 +49,7 @@ class Launches:
 
     def start(self) -> None:
         for client, node in self._nodes.items():
-            message = messages.launch(node, offer(self._config, client), self._resume)
+            message = messages.launch(node, offered_settings(self._config, client), self._resume)
             sent = next(iter(self._grid.push_messages([message])), None)
             if not sent:
                 raise RunError(f"Flower could not pass the launch to client {client!r}")

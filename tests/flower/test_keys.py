@@ -7,9 +7,8 @@ import pytest
 from federations import REPOSITORY
 
 from dpzv.config import load_config
-from dpzv.config.settings import first_difference, shared_settings
+from dpzv.config.settings import first_difference, offered_settings, shared_settings
 from dpzv.errors import InputError
-from dpzv.flower.agreement import offer
 from dpzv.flower.failures import without_flags
 from dpzv.flower.keys import NodeKeys, RunKeys
 
@@ -69,6 +68,9 @@ def test_a_bad_run_config_is_explained(run_config, change, message):
         ({"dpzv.config": "run.toml"}, "but not both"),
         ({"dpzv.data": "", "dpzv.config": "run.toml", "dpzv.id": "key"}, "go with data"),
         ({"dpzv.dat": "bank.csv"}, "unknown key 'dat'. Did you mean 'data'"),
+        ({"dpzv.sealed.max_bits_per_row": 8}, 'only with dpzv.method = "sealed"'),
+        ({"dpzv.method": "sealed", "dpzv.sealed.bit": 8}, "Did you mean 'sealed.bits'"),
+        ({"dpzv.data": "", "dpzv.config": "run.toml", "dpzv.method": "sealed"}, "go with data"),
         ({"dpzv.name": "telecom"}, "not for the client name 'telecom'"),
     ],
 )
@@ -97,7 +99,7 @@ def test_the_offered_settings_are_enough_for_the_handshake(federation, node_conf
         "clients.bank.embedding_dim": 3,
     }
     server = load_config(federation, changes)
-    offered = offer(server, "bank")
+    offered = offered_settings(server, "bank")
     client = NodeKeys.parse(node_configs["bank"] | {"dpzv.id": "key"}).load(offered)
     assert difference(server, client, "bank") is None
     assert client.client("bank").id == "key"
@@ -117,6 +119,8 @@ def test_the_offered_settings_are_enough_for_the_handshake(federation, node_conf
         {"privacy.ledger": "ledger"},
         {"privacy.insecure_noise_seed": 1},
         {"insecure": True},
+        {"sealed.bits": 16},
+        {"sealed.max_bits_per_row": 8192},
     ],
 )
 def test_a_client_takes_no_other_setting(node_configs, offered):
@@ -126,16 +130,48 @@ def test_a_client_takes_no_other_setting(node_configs, offered):
 
 def test_only_the_node_can_choose_plain_matching(federation, node_configs):
     server = load_config(federation, {"data.matching": "plain"})
-    offered = offer(server, "bank")
+    offered = offered_settings(server, "bank")
     wary = NodeKeys.parse(node_configs["bank"]).load(offered)
     willing = NodeKeys.parse(node_configs["bank"] | {"dpzv.matching": "plain"}).load(offered)
     assert difference(server, wary, "bank") == ("data.matching", "'plain'", "'psi'")
     assert difference(server, willing, "bank") is None
 
 
+SEALED_NODE = {
+    "dpzv.method": "sealed",
+    "dpzv.sealed.labels": "encrypted",
+    "dpzv.sealed.max_bits_per_row": 10,
+}
+
+
+@pytest.mark.parametrize("own", [{}, {"dpzv.method": "sealed"}, SEALED_NODE])
+def test_a_node_joins_a_sealed_run_with_its_own_caps(federation, node_configs, own):
+    sealed = {"labels": "encrypted", "bits": 16, "max_bits_per_row": 999}
+    server = load_config(federation, {"method": "sealed", "sealed": sealed})
+    client = NodeKeys.parse(node_configs["bank"] | own).load(offered_settings(server, "bank"))
+    assert difference(server, client, "bank") is None
+    assert client.sealed.bits is None
+    assert client.sealed.max_bits_per_row == own.get("dpzv.sealed.max_bits_per_row")
+
+
+@pytest.mark.parametrize(
+    "offered", [{"method": "frozen"}, {"method": "sealed", "sealed.labels": "randomised"}]
+)
+def test_a_sealed_node_refuses_another_protocol_or_channel(node_configs, offered):
+    with pytest.raises(InputError, match="this node's config allows only"):
+        NodeKeys.parse(node_configs["bank"] | SEALED_NODE).load(offered)
+
+
+def test_a_sealed_node_stays_sealed_when_the_server_names_no_method(federation, node_configs):
+    server = load_config(federation).model_copy(update={"method": None})
+    node = NodeKeys.parse(node_configs["bank"] | SEALED_NODE)
+    client = node.load(offered_settings(server, "bank"))
+    assert difference(server, client, "bank") == ("method", "unset", "'sealed'")
+
+
 def test_a_nodes_own_config_wins(federation, node_configs):
     server = load_config(federation, {"train.epochs": 5})
-    client = NodeKeys.parse(node_configs["telecom"]).load(offer(server, "telecom"))
+    client = NodeKeys.parse(node_configs["telecom"]).load(offered_settings(server, "telecom"))
     assert client == load_config(federation)
     assert difference(server, client, "telecom") == ("train.epochs", "5.0", "2.0")
 
