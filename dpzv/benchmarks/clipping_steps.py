@@ -15,10 +15,10 @@ from torch import Tensor
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig, build_finetune
 from dpzv.finetuning.gradients import PrivateGradient
-from dpzv.finetuning.gradients.norms import Factored, own_terms
-from dpzv.finetuning.gradients.rows import GhostRows
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.gradients.clipping import GhostRows
+from dpzv.finetuning.gradients.ghost import Factored, own_terms
 from dpzv.finetuning.reading import read_corpus
+from dpzv.finetuning.trainer import Trainer
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.privacy.plan import Noise
 from dpzv.privacy.randomness import SecretRandom
@@ -49,9 +49,9 @@ class Steps:
         assert config.train.batch_size
         self._size, corpus = config.train.batch_size, read_corpus(config)
         rows = random.Random(config.seed).choices(corpus.train, k=count * self._size)
-        job = Job(config, dataclasses.replace(corpus, train=rows, validation=[], test=[]))
-        self._subject, self.device = job.subject, job.network.device
-        self.model = model = job.subject.module
+        trainer = Trainer(config, dataclasses.replace(corpus, train=rows, validation=[], test=[]))
+        self._trainable, self.device = trainer.trainable, trainer.model.device
+        self.model = model = trainer.trainable.module
         noise = Noise(clip=config.privacy.clip or 1.0, multiplier=multiplier)
         self._release: Release
         if variant == "opacus":
@@ -67,7 +67,7 @@ class Steps:
 
     def release(self, index: int) -> None:
         rows = range(index * self._size, (index + 1) * self._size)
-        self._release(self._subject.passes("train", rows), self._size)
+        self._release(self._trainable.passes("train", rows), self._size)
 
     def timed(self, index: int) -> float:
         """Take a step on batch `index`, and return its seconds."""

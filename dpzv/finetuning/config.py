@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -20,8 +20,36 @@ from dpzv.config.schema import (
     Width,
 )
 from dpzv.config.settings import Settings, all_settings_but
+from dpzv.data.catalogue import DATASETS, Texts
 from dpzv.errors import InputError
-from dpzv.finetuning.catalogue import KNOWN
+
+
+class DefaultPrompt(NamedTuple):
+    template: str
+    label_words: dict[str, str]  # by class, in the order of the hub's numbers
+    validation_fraction: float
+
+
+# All three data sets are GLUE's (Wang et al., arXiv 1804.07461).
+DEFAULT_PROMPTS = {
+    "sst2": DefaultPrompt("{sentence} It was {mask}.", {"0": "terrible", "1": "great"}, 0.015),
+    "qnli": DefaultPrompt(
+        "{sentence} {question} Does the text answer the question? {mask}.",
+        {"entailment": "Yes", "not_entailment": "No"},
+        0.05,
+    ),
+    "qqp": DefaultPrompt(
+        "{question1} {question2} Do both ask the same? {mask}.", {"0": "No", "1": "Yes"}, 0.05
+    ),
+}
+
+
+def glue_columns(name: str) -> Texts:
+    """A known data set's columns, and its name on the hub."""
+    found = DATASETS[name]
+    assert isinstance(found, Texts)
+    return found
+
 
 Task = Literal["prompt", "classifier", "next-token"]
 
@@ -169,12 +197,12 @@ class FinetuneConfig(Section):
     @property
     def template(self) -> str:
         """A known data set's ends at the mask for a causal model: see `prompts`."""
-        known = KNOWN[self.data.dataset].template if self.data.dataset else ""
+        known = DEFAULT_PROMPTS[self.data.dataset].template if self.data.dataset else ""
         return self.prompt.template or known
 
     @property
     def label_words(self) -> dict[str, str]:
-        known = KNOWN[self.data.dataset].label_words if self.data.dataset else {}
+        known = DEFAULT_PROMPTS[self.data.dataset].label_words if self.data.dataset else {}
         return self.prompt.label_words or known
 
     def lasting_settings(self) -> Settings:

@@ -16,7 +16,7 @@ def template_columns(template: str) -> list[str]:
     return list(dict.fromkeys(name for _, name in _parse(template) if name and name != MASK))
 
 
-class Prompter:
+class PromptTemplate:
     """Fills a template. A text that is too long loses its end; the rest of the prompt never does.
 
     A causal model cannot see past the mask, so there the prompt ends before it.

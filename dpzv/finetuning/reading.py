@@ -1,32 +1,36 @@
-"""From a config to its corpus: a known data set, tables, JSON lines, or plain text."""
+"""From a config to its corpus: a known data set, tables, JSON, or plain text."""
 
+import json
 import logging
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pandas
 import pyarrow.parquet
 
 from dpzv.config import SERVER
 from dpzv.data import hub, tables
 from dpzv.data.images import dataset_root
+from dpzv.data.tables import Table
+from dpzv.data.tables.decoding import open_text
 from dpzv.data.tables.grid import Source
+from dpzv.data.tables.reader import read_records
 from dpzv.data.tables.words import name_key
 from dpzv.data.texts import glue_files
 from dpzv.errors import InputError
-from dpzv.finetuning.catalogue import KNOWN, layout
-from dpzv.finetuning.config import Data, FinetuneConfig
+from dpzv.finetuning.config import DEFAULT_PROMPTS, Data, FinetuneConfig, glue_columns
 from dpzv.finetuning.corpus import Corpus, Row, at_most, hold_out, shots
 from dpzv.finetuning.prompts import template_columns
-from dpzv.finetuning.records import nested_problem, read_json, read_lines
 from dpzv.text import quote
 
 log = logging.getLogger("dpzv.finetune")
 
 _VALIDATION_FRACTION = 0.1
 _SAMPLED_CELLS = 200
-_PARTS = ("train", "validation", "test")
+_SPLITS = ("train", "validation", "test")
 _KEYS = {
     "encoding": "data.encoding",
     "delimiter": "data.delimiter",
@@ -62,33 +66,37 @@ def _warn_of_repeats(corpus: Corpus) -> None:
         return tuple(" ".join(text.casefold().split()) for text in row.texts)
 
     trained = {key(row) for row in corpus.train if any(row.texts)}
-    for part in "validation", "test":
-        rows = corpus.parts[part]
+    for split in "validation", "test":
+        rows = corpus.splits[split]
         if repeats := sum(key(row) in trained for row in rows):
             log.warning(
                 "%s of the %s %s rows are also training rows, so their score may be too high",
-                *(f"{repeats:,}", f"{len(rows):,}", part),
+                *(f"{repeats:,}", f"{len(rows):,}", split),
             )
 
 
 def _read(config: FinetuneConfig) -> Corpus:
     data = config.data
-    paths = {part: Path(name) for part in _PARTS if (name := getattr(data, part))}
-    for part, path in paths.items():
+    paths = {split: Path(name) for split in _SPLITS if (name := getattr(data, split))}
+    for split, path in paths.items():
         if not path.is_file():
             raise InputError(
-                f"data.{part}: {path} " + ("is not a file" if path.exists() else "does not exist")
+                f"data.{split}: {path} " + ("is not a file" if path.exists() else "does not exist")
             )
     unlabelled = config.chosen_task == "next-token" and not (data.dataset or data.text)
     if unlabelled and _suffix(paths["train"]) not in (*_JSON_LINES, *_TABLES):
-        whole = _corpus(["text"], [], {part: _lines(path, data) for part, path in paths.items()})
+        whole = _corpus(["text"], [], {split: _lines(path, data) for split, path in paths.items()})
     elif data.dataset:
         whole = _from_tables(config, _open_known(data))
     else:
-        whole = _from_tables(config, {part: _open(path, data) for part, path in paths.items()})
+        whole = _from_tables(config, {split: _open(path, data) for split, path in paths.items()})
     train, validation = whole.train, whole.validation
     if data.validation is None:
-        default = KNOWN[data.dataset].validation_fraction if data.dataset else _VALIDATION_FRACTION
+        default = (
+            DEFAULT_PROMPTS[data.dataset].validation_fraction
+            if data.dataset
+            else _VALIDATION_FRACTION
+        )
         fraction = default if data.validation_fraction is None else data.validation_fraction
         train, validation = hold_out(train, fraction)
     if data.shots:
@@ -106,13 +114,13 @@ def _read(config: FinetuneConfig) -> Corpus:
 def _corpus(
     columns: Sequence[str], classes: Sequence[str], rows: Mapping[str, list[Row]]
 ) -> Corpus:
-    train, validation, test = (rows.get(part, []) for part in _PARTS)
+    train, validation, test = (rows.get(split, []) for split in _SPLITS)
     return Corpus(tuple(columns), tuple(classes), train, validation, test)
 
 
 def _from_tables(config: FinetuneConfig, opened: Mapping[str, _File]) -> Corpus:
     data, task, first = config.data, config.chosen_task, opened["train"].table
-    known = layout(data.dataset) if data.dataset else None
+    known = glue_columns(data.dataset) if data.dataset else None
     label = None if task == "next-token" else known.label if known else data.label
     if task == "prompt":
         columns, classes = template_columns(config.template), list(config.label_words)
@@ -120,7 +128,9 @@ def _from_tables(config: FinetuneConfig, opened: Mapping[str, _File]) -> Corpus:
         columns = data.text or list(
             known.columns if known else _only_text(opened["train"], data.label)
         )
-        classes = list(KNOWN[data.dataset].label_words) if data.dataset else data.classes or []
+        classes = (
+            list(DEFAULT_PROMPTS[data.dataset].label_words) if data.dataset else data.classes or []
+        )
     for table, nested in opened.values():
         wanted = {name_key(name) for name in (*columns, label) if name}
         if unread := {key: chat for key, chat in nested.items() if name_key(key) in wanted}:
@@ -132,29 +142,29 @@ def _from_tables(config: FinetuneConfig, opened: Mapping[str, _File]) -> Corpus:
     stated = label is None or bool(classes)
     if label is not None and not classes:
         classes = list(tables.read_labels(first, label, None, None).classes)
-    rows = {part: _rows(file.table, columns, label, classes) for part, file in opened.items()}
+    rows = {split: _rows(file.table, columns, label, classes) for split, file in opened.items()}
     return replace(_corpus(columns, classes if label else [], rows), classes_stated=stated)
 
 
 def _open_known(data: Data) -> dict[str, _File]:
     assert data.dataset is not None
-    root, known = dataset_root(data.dataset, data.root), layout(data.dataset)
+    root, known = dataset_root(data.dataset, data.root), glue_columns(data.dataset)
     if data.root is None and not root.is_dir():
         splits = hub.load_splits(str(known.hub), "label")
         frames = {"train": splits["train"].to_pandas(), "test": splits["validation"].to_pandas()}
-        classes = dict(enumerate(KNOWN[data.dataset].label_words))
+        classes = dict(enumerate(DEFAULT_PROMPTS[data.dataset].label_words))
         for frame in frames.values():
             frame[known.label] = frame["label"].map(classes)
         return {
-            part: _File(tables.read_table(SERVER, frame, None, keys=_KEYS), {})
-            for part, frame in frames.items()
+            split: _File(tables.read_table(SERVER, frame, None, keys=_KEYS), {})
+            for split, frame in frames.items()
         }
     opened = {}
-    for part, path in glue_files(root).items():
+    for split, path in glue_files(root).items():
         dialect = tables.Dialect(delimiter="\t" if _suffix(path) == ".tsv" else None)
         table = tables.read_table(SERVER, path, None, dialect, keys=_KEYS)
         table.notices.clear()  # GLUE's lack of quoting is no news
-        opened[part] = _File(table, {})
+        opened[split] = _File(table, {})
     return opened
 
 
@@ -231,3 +241,99 @@ def _rows(
     for notice in table.notices:
         log.warning("%s", notice)
     return rows
+
+
+_KINDS = {list: "an array", str: "a string", bool: "true or false", type(None): "null"}
+
+
+def read_lines(source: Source, path: Path, encoding: str | None) -> dict[int, str]:
+    """The lines that are not blank, by their numbers."""
+    try:
+        with open_text(source, path, encoding) as file:
+            lines = {number: line.strip() for number, line in enumerate(file, 1) if line.strip()}
+    except OSError as error:
+        raise source.error(f"the file cannot be read ({error.strerror})") from error
+    if not lines:
+        raise source.error("the file has no text. Give one record a line.")
+    return lines
+
+
+def read_json(source: Source, path: Path, encoding: str | None) -> tuple[Table, dict[str, bool]]:
+    """One object a line, or one array of objects.
+
+    Keys that hold lists or objects are left out of the table. They come beside it, each with
+    whether it looks like a conversation.
+    """
+    numbers, records, nested = [], [], dict[str, bool]()
+    for number, record in _values(source, read_lines(source, path, encoding)):
+        if not isinstance(record, dict):
+            kind = _KINDS.get(type(record), "a number")
+            raise source.error(
+                f'this is not a JSON object, but {kind}. Write a record as {{"text": "..."}}.',
+                number,
+            )
+        cells = {}
+        for key, cell in record.items():
+            _require_whole(source, number, key, key)
+            if isinstance(cell, list | dict):
+                turns = isinstance(cell, list) and any(isinstance(turn, dict) for turn in cell)
+                nested[key] = nested.get(key, False) or turns
+            elif cell is not None and not (isinstance(cell, float) and math.isnan(cell)):
+                cells[key] = str(cell)
+                _require_whole(source, number, key, cells[key])
+            else:
+                cells[key] = ""
+        numbers.append(number)
+        records.append({key: cell or None for key, cell in cells.items()})
+    frame = pandas.DataFrame(records, dtype=object).drop(columns=list(nested), errors="ignore")
+    if frame.empty:
+        raise source.error(nested_problem(nested) if nested else "the file has no records.")
+    unit = source.unit
+    table = read_records(source, frame, numbers)
+    source.unit = unit
+    return table, nested
+
+
+def nested_problem(keys: dict[str, bool]) -> str:
+    return (
+        "lists and objects cannot be read as text, and stand under "
+        f"{', '.join(map(quote, sorted(keys)[:8]))}. Join each record into one string."
+    )
+
+
+def _values(source: Source, lines: dict[int, str]) -> Iterator[tuple[int, Any]]:
+    """Each value beside its line or, in an array, its place."""
+    first, *_ = lines.values()
+    if first.startswith("["):
+        whole = "\n".join(lines.get(number, "") for number in range(1, max(lines) + 1))
+        array = _parsed(source, whole, 1)
+        source.unit = "record"
+        yield from enumerate(array, 1)
+    else:
+        yield from ((number, _parsed(source, line, number)) for number, line in lines.items())
+
+
+def _parsed(source: Source, text: str, line: int) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise source.error(
+            f"this is not valid JSON ({error.msg.removesuffix(' at')} at character {error.colno}). "
+            "Give one whole object a line, or one array of objects.",
+            line + error.lineno - 1,
+        ) from error
+    except RecursionError as error:
+        raise source.error("this JSON is nested too deeply.", line) from error
+    except ValueError as error:
+        raise source.error("a number here has too many digits. Put it in quotes.", line) from error
+
+
+def _require_whole(source: Source, number: int, key: str, text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise source.error(
+            f"{quote(key)} holds \\u{ord(text[error.start]):04x}, which is half of a character "
+            "such as an emoji. The text was probably cut there. Remove it.",
+            number,
+        ) from error

@@ -5,26 +5,25 @@ from typing import Any
 from dpzv.config import SERVER
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.hyperparameters import Hyperparameters
 from dpzv.finetuning.plan import SinglePlan
-from dpzv.finetuning.recipe import Recipe
-from dpzv.finetuning.training import Training
+from dpzv.finetuning.trainer import Trainer
+from dpzv.finetuning.training import TrainingLoop
 from dpzv.runs.usage import measure_usage
-from dpzv.zeroth.estimators import trainable
 
 
-def card(job: Job, plan: SinglePlan) -> dict[str, Any]:
+def card(trainer: Trainer, plan: SinglePlan) -> dict[str, Any]:
     """How to use the model, and its guarantee. It may be published with the weights."""
-    config, prompted = job.config, job.config.chosen_task == "prompt"
+    config, prompted = trainer.config, trainer.config.chosen_task == "prompt"
     return {
         "method": config.method,
         "task": {
             "kind": config.chosen_task,
-            "classes": job.corpus.classes,
+            "classes": trainer.corpus.classes,
             "template": config.template if prompted else None,
             "label_words": config.label_words if prompted else None,
-            "label_tokens": job.network.encoder.label_tokens or None,
-            "max_tokens": job.network.encoder.max_tokens,
+            "label_tokens": trainer.model.processor.label_tokens or None,
+            "max_tokens": trainer.model.processor.max_tokens,
         },
         "privacy": {
             "epsilon": plan.epsilon,
@@ -37,33 +36,37 @@ def card(job: Job, plan: SinglePlan) -> dict[str, Any]:
             "private": plan.epsilon is not None,
             "not_private_because": config.why_not_private,
             "events": [event.model_dump() for event in plan.events(plan.steps)],
-            "statement": _statement(config, job.corpus, plan),
+            "statement": _statement(config, trainer.corpus, plan),
         },
     }
 
 
-def describe(job: Job, recipe: Recipe, training: Training, clip: float | None) -> dict[str, Any]:
-    """The rest of `result.json`, but for the scores. Call it before the subject is settled."""
-    config, weights = job.config, trainable(job.subject.module).values()
+def describe(
+    trainer: Trainer, hyperparameters: Hyperparameters, training: TrainingLoop, clip: float | None
+) -> dict[str, Any]:
+    """The rest of `result.json`, but for the scores. Call it before the trainable is settled."""
+    config, weights = trainer.config, trainer.trainable.weights.values()
     return {
         "kind": "finetune",
         "train_seconds": training.seconds,
-        "rows": {part: len(rows) for part, rows in job.corpus.parts.items()},
+        "rows": {split: len(rows) for split, rows in trainer.corpus.splits.items()},
         "model": {
             "name": config.model.name,
             "tune": config.chosen_tune,
             "precision": config.model.precision,
-            "weights": sum(weight.numel() for weight in job.network.model.parameters()),
+            "weights": sum(weight.numel() for weight in trainer.model.module.parameters()),
             "tuned_weights": sum(weight.numel() for weight in weights),
         },
-        "plan": recipe.plan.model_dump(exclude={"epsilon"})
-        | recipe.model_dump(exclude={"plan"})
+        "plan": hyperparameters.plan.model_dump(exclude={"epsilon"})
+        | hyperparameters.model_dump(exclude={"plan"})
         | {"last_clip": clip},
     }
 
 
-def party(job: Job, training: Training) -> dict[str, Any]:
-    usage = measure_usage(job.network.device).model_dump(exclude={"upload_epsilon", "upload_delta"})
+def party(trainer: Trainer, training: TrainingLoop) -> dict[str, Any]:
+    usage = measure_usage(trainer.model.device).model_dump(
+        exclude={"upload_epsilon", "upload_delta"}
+    )
     steps = {"steps": training.updates, "steps_skipped": training.step - training.updates}
     return {SERVER: usage | steps | {"bytes_sent": 0, "bytes_received": 0}}
 

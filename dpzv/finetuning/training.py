@@ -1,61 +1,47 @@
 """The one loop of all four methods: charge a step, release it, apply it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
-
-from torch import Tensor
 
 from dpzv import storage
 from dpzv.errors import InputError
+from dpzv.finetuning.optimisers import Optimiser
 from dpzv.finetuning.plan import STEPS, SinglePlan
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.runs.progress import CheckpointTimer
 
 
-class Learner(Protocol):
-    replays: bool  # whether a logged release is enough to take its step again
-
-    @property
-    def clip(self) -> float | None: ...
-
-    def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        """The only call that sees training rows. With a clip, it ends in the plan's mechanism."""
-
-    def advance(self, step: int, released: Tensor) -> None: ...
-
-    def state(self) -> dict[str, Tensor]:
-        """All that a checkpoint holds. Loading writes into these tensors."""
-
-    def restored(self, updates: int) -> None: ...
-
-
-class Training:
+class TrainingLoop:
     """After a crash, a charged step is taken from the log or skipped. It is never redone."""
 
     def __init__(
         self,
-        learner: Learner,
+        optimiser: Optimiser,
         plan: SinglePlan,
         releases: Releases,
         random: SecretRandom,
         checkpoint: Path,
     ) -> None:
         self.step, self.updates, self.seconds = 0, 0, 0.0
-        self._learner, self._plan, self._releases, self._random = learner, plan, releases, random
+        self._optimiser, self._plan, self._releases, self._random = (
+            optimiser,
+            plan,
+            releases,
+            random,
+        )
         self._checkpoint = checkpoint
         self._timer = CheckpointTimer()
         self._consistent = True  # false while the weights are ahead of `step`
         if checkpoint.exists():
-            fields = storage.load_tensors_into(checkpoint, learner.state())
+            fields = storage.load_tensors_into(checkpoint, optimiser.state())
             self.step, self.updates, self.seconds = (
                 fields["step"],
                 fields["updates"],
                 fields["seconds"],
             )
-            learner.restored(self.updates)
+            optimiser.restored(self.updates)
         if self.step > releases.next_index(STEPS):
             raise InputError(
                 f"{checkpoint} is at step {self.step}, which the ledger beside it has not charged: "
@@ -73,20 +59,20 @@ class Training:
                 stepped()
         finally:
             # Where the log can rebuild the weights, a finished run needs no copy of them.
-            if self._consistent and not (self._learner.replays and self.step == self._plan.steps):
+            if self._consistent and not (self._optimiser.replays and self.step == self._plan.steps):
                 self._save()
 
     def _take_step(self) -> None:
-        step, learner, started = self.step, self._learner, time.monotonic()
-        usable = learner.replays or step >= self._releases.next_index(STEPS)
+        step, optimiser, started = self.step, self._optimiser, time.monotonic()
+        usable = optimiser.replays or step >= self._releases.next_index(STEPS)
         released = self._releases.release(
             STEPS,
             step,
-            lambda: learner.release(step, self._plan.batch(step, self._random).tolist()),
+            lambda: optimiser.release(step, self._plan.batch(step, self._random).tolist()),
         )
         self._consistent = False
         if released is not None and usable:
-            learner.advance(step, released)
+            optimiser.apply(step, released)
             self.updates += 1
         self.step += 1
         self._consistent = True
@@ -96,5 +82,5 @@ class Training:
         if self._saved != self.step:
             fields = {"step": self.step, "updates": self.updates, "seconds": self.seconds}
             with self._timer.saving():
-                storage.write_tensors(self._checkpoint, self._learner.state(), fields)
+                storage.write_tensors(self._checkpoint, self._optimiser.state(), fields)
             self._saved = self.step

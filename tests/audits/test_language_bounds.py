@@ -10,10 +10,10 @@ import torch
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
-from dpzv.audits.language import running, views
-from dpzv.audits.language.guessing import choose_guesser, evidence
+from dpzv.audits.language import running, step_attack
+from dpzv.audits.language.likelihood import choose_attack, evidence
 from dpzv.errors import InputError
-from dpzv.finetuning.first_order import FirstOrder
+from dpzv.finetuning.optimisers import FirstOrderOptimiser
 from dpzv.privacy.ledger import read_chain
 from dpzv.privacy.randomness import SecretRandom
 
@@ -71,7 +71,7 @@ def test_an_honest_run_stays_below_its_claim_and_a_noiseless_one_exits_1(
 
 
 def test_gradients_that_are_not_clipped_are_caught_on_a_part_of_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(views, "_MOST_FLOATS", 100 * 500)
+    monkeypatch.setattr(step_attack, "_MOST_FLOATS", 100 * 500)
     monkeypatch.setattr("dpzv.privacy.clipping._scales", lambda norms, _: norms.isfinite().double())
     audit = language_audits.run(tmp_path, BOUND | DP_SGD | {"audit.parts": "steps"})
     assert audit["verdict"] == "exceeded"
@@ -112,13 +112,13 @@ def test_every_task_and_mode_is_audited(method, tune, task, tmp_path):
 def test_a_coin_is_one_step_between_the_claimed_neighbours(sampling, tmp_path, monkeypatch):
     settings = {"method": "dp-sgd", "privacy.sampling": sampling, "audit.parts": "model"}
     settings |= {"audit.canaries": 10, "train.steps": 1, "train.batch_size": 1000}
-    release, batches, plans = FirstOrder.release, [], []
+    release, batches, plans = FirstOrderOptimiser.release, [], []
 
     def recorded(self, step, rows):
         batches.append(set(rows))
         return release(self, step, rows)
 
-    monkeypatch.setattr(FirstOrder, "release", recorded)
+    monkeypatch.setattr(FirstOrderOptimiser, "release", recorded)
     for heads in 4, 5:
         monkeypatch.setattr(running, "flip_coins", lambda count, _, n=heads: np.arange(count) < n)
         language_audits.run(tmp_path, settings, out=f"out{heads}")
@@ -163,10 +163,10 @@ def test_evidence_is_the_likelihood_ratio(seed):
 def test_a_few_sampled_canaries_get_their_exact_posterior():
     random, rate, noise = np.random.default_rng(0), 0.3, 0.8
     steps = [(random.normal(size=(3, 2)), random.normal(size=2)) for _ in range(4)]
-    guesser, ways = choose_guesser(3, rate, noise), np.array(list(np.ndindex(2, 2, 2)))
+    attack, ways = choose_attack(3, rate, noise), np.array(list(np.ndindex(2, 2, 2)))
     likelihoods = np.ones(len(ways))
     for shares, released in steps:
-        guesser.hear(np.ones(3, bool), shares, released)
+        attack.observe(np.ones(3, bool), shares, released)
         density = multivariate_normal(released, noise**2).pdf
         likelihoods *= [
             sum(
@@ -175,9 +175,7 @@ def test_a_few_sampled_canaries_get_their_exact_posterior():
             )
             for coins in ways
         ]
-    assert guesser.scores() == pytest.approx(
-        np.log(likelihoods @ ways / (likelihoods @ (1 - ways)))
-    )
+    assert attack.scores() == pytest.approx(np.log(likelihoods @ ways / (likelihoods @ (1 - ways))))
 
 
 def test_an_audit_is_charged_once_and_never_resumed(tmp_path):
@@ -199,7 +197,7 @@ def test_a_refutation_survives_an_interruption(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     remove_noise(monkeypatch)
-    monkeypatch.setattr(FirstOrder, "advance", interrupted)
+    monkeypatch.setattr(FirstOrderOptimiser, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt):
         language_audits.run(tmp_path, BOUND | CASES["dp-sgd"][0])
     audit = json.loads((tmp_path / "out/audit.json").read_text())

@@ -13,12 +13,11 @@ from language_audits import SECRETS, write_secrets
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from dpzv.audits.language import LanguageOptions, audit_language
-from dpzv.audits.language.compression import shortest_prompt
-from dpzv.audits.language.secrets import Spelling, made_up, mentions
-from dpzv.audits.language.writer import Writer
+from dpzv.audits.language.extraction import TextGenerator, shortest_prompt
+from dpzv.audits.language.secrets import SecretTokens, made_up, mentions
 from dpzv.errors import InputError
-from dpzv.finetuning.job import Job
 from dpzv.finetuning.reading import read_corpus
+from dpzv.finetuning.trainer import Trainer
 
 LISTED = {"audit.parts": "secrets", "audit.secrets_file": "secrets.csv", "audit.search_steps": 2}
 LEARN = {"method": "sgd", "train.steps": 60, "train.batch_size": 64, "train.learning_rate": 0.02}
@@ -31,9 +30,9 @@ def _no_flushing(monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def writer(tmp_path_factory):
+def generator(tmp_path_factory):
     config = reviews.config(tmp_path_factory.mktemp("writer"), {}, "gpt2", "next-token")
-    return Writer(Job(config, read_corpus(config)))
+    return TextGenerator(Trainer(config, read_corpus(config)))
 
 
 @torch.no_grad()
@@ -44,16 +43,16 @@ def greedy(model, prompts, tokens):
     return ids[:, -tokens:].tolist()
 
 
-def test_decodings_follow_the_whole_distribution(writer):
+def test_decodings_follow_the_whole_distribution(generator):
     prompt, count = [7, 12, 20], 4000
     chances = tiny.model("gpt2")(torch.tensor([prompt])).logits[0, -1].softmax(0)
-    drawn = writer.sample(prompt, 1, count, seed=0)
+    drawn = generator.sample(prompt, 1, count, seed=0)
     for token, word in list(enumerate(tiny.WORDS))[5:]:
         chance = chances[token].item()
         assert drawn.count(word) / count == pytest.approx(chance, abs=4 * (chance / count) ** 0.5)
 
 
-def test_the_search_finds_the_prompts_that_trying_them_all_does(writer):
+def test_the_search_finds_the_prompts_that_trying_them_all_does(generator):
     model, words = tiny.model("gpt2"), range(4, len(tiny.WORDS))
     shortest = {}
     for length in 2, 1:
@@ -62,12 +61,12 @@ def test_the_search_finds_the_prompts_that_trying_them_all_does(writer):
     options = LanguageOptions(longest_prompt=3, search_steps=6, search_candidates=64)
     for length in 1, 2:
         for target in [list(target) for target, n in shortest.items() if n == length][:4]:
-            prompt = shortest_prompt(writer, Spelling([], [5, 6, 7], target, []), options, 0)
+            prompt = shortest_prompt(generator, SecretTokens([], [5, 6, 7], target, []), options, 0)
             assert len(prompt) == length
             assert greedy(model, [prompt], 2) == [target]
     never = next(pair for pair in itertools.product(words, repeat=2) if pair not in shortest)
     options = LanguageOptions(longest_prompt=2, search_steps=3)
-    assert shortest_prompt(writer, Spelling([], [5], list(never), []), options, 0) is None
+    assert shortest_prompt(generator, SecretTokens([], [5], list(never), []), options, 0) is None
 
 
 def test_a_model_without_privacy_gives_up_listed_secrets_and_no_file_does(tmp_path):
@@ -129,8 +128,8 @@ def test_made_up_secrets_are_planted_and_the_untrained_model_is_asked_once(tmp_p
     with pytest.raises(InputError, match=r"made-up secret takes \d+ tokens.*max_tokens is 40"):
         language_audits.run(tmp_path, settings | {"model.max_tokens": 40})
 
-    sample, asked = Writer.sample, []
-    monkeypatch.setattr(Writer, "sample", lambda *call: asked.append(call) or sample(*call))
+    sample, asked = TextGenerator.sample, []
+    monkeypatch.setattr(TextGenerator, "sample", lambda *call: asked.append(call) or sample(*call))
     first, second = (language_audits.run(tmp_path, settings, out=out) for out in ("out", "again"))
     assert len(asked) == (2 + 3) + 3
     assert first["secrets"] == second["secrets"]

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from dpzv.config.loading import flatten, is_finetune, load_config
 from dpzv.errors import InputError, RunError
 from dpzv.finetuning.config import build_finetune, load_finetune
-from dpzv.finetuning.prompts import Prompter
+from dpzv.finetuning.prompts import PromptTemplate
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.running import finetune
 
@@ -39,8 +39,8 @@ def own(path, **data):
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(TEXTS, TEXTS)
 def test_no_text_cuts_off_the_mask_or_adds_one(first, second):
-    prompter = Prompter("{a} ? {mask} , {b} .", TOKENIZER, True, 12)
-    ((tokens, slot, _),) = prompter.encode([(first, second)])
+    template = PromptTemplate("{a} ? {mask} , {b} .", TOKENIZER, True, 12)
+    ((tokens, slot, _),) = template.encode([(first, second)])
     words = [tiny.WORDS[token] for token in tokens]
     assert len(words) <= 12
     assert words[slot - 1 : slot + 2] == ["?", "<mask>", ","]
@@ -49,8 +49,8 @@ def test_no_text_cuts_off_the_mask_or_adds_one(first, second):
 
 
 def test_the_longer_text_of_a_pair_is_cut_first():
-    prompter = Prompter("{a} {b} was {mask}", tiny.tokenizer(False), False, 6)
-    ((tokens, slot, cut),) = prompter.encode([("the film " * 9, "very dull")])
+    template = PromptTemplate("{a} {b} was {mask}", tiny.tokenizer(False), False, 6)
+    ((tokens, slot, cut),) = template.encode([("the film " * 9, "very dull")])
     assert [tiny.WORDS[token] for token in tokens] == ["the", "film", "the", "very", "dull", "was"]
     assert (slot, cut) == (5, True)
 
@@ -85,7 +85,7 @@ def test_bad_input_is_refused_by_name_before_anything_is_spent(folder, tmp_path,
 
 def test_a_causal_model_refuses_text_after_the_mask():
     with pytest.raises(InputError, match=r"cannot see \{b\}"):
-        Prompter("{a} {mask} {b}", tiny.tokenizer(False), False, 12)
+        PromptTemplate("{a} {mask} {b}", tiny.tokenizer(False), False, 12)
 
 
 def test_a_label_without_a_word_names_its_line(folder, tmp_path):

@@ -11,15 +11,14 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange
 from dpzv.finetuning.corpus import Row
-from dpzv.finetuning.gradients.rows import GhostRows
-from dpzv.finetuning.job import Job
-from dpzv.finetuning.layout import FILLER, Layout, arrange
+from dpzv.finetuning.gradients.clipping import GhostRows
+from dpzv.finetuning.hyperparameters import derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
-from dpzv.finetuning.recipe import derive_plan
+from dpzv.finetuning.trainer import Trainer
 from dpzv.privacy.clipping import clip_rows, clipped_sum
 from dpzv.privacy.randomness import SecretRandom
-from dpzv.zeroth.estimators import trainable
 
 # Short, of the usual length, and two that fill all of the model's positions.
 EXTRA = ["a", "the film is fine", "very " * 40, "not a " * 20]
@@ -42,8 +41,8 @@ def start(folder, family, task, chosen, drop=0):
     config = reviews.config(folder, chosen, family, task)
     corpus = read_corpus(config)
     rows = [Row((text,), corpus.train[0].label) for text in EXTRA] + corpus.train[:20]
-    job = Job(config, replace(corpus, train=rows[drop:], validation=[], test=[]))
-    return job, job.learner(derive_plan(config, 24), SecretRandom(0))
+    trainer = Trainer(config, replace(corpus, train=rows[drop:], validation=[], test=[]))
+    return trainer, trainer.create_optimiser(derive_hyperparameters(config, 24), SecretRandom(0))
 
 
 @pytest.mark.parametrize(
@@ -59,15 +58,17 @@ def start(folder, family, task, chosen, drop=0):
     ],
 )
 def test_a_rows_slopes_are_the_same_in_every_sample(folder, family, task, chosen):
-    learner, seen = start(folder, family, task, chosen)[1], {}
+    optimiser, seen = start(folder, family, task, chosen)[1], {}
     for rows in SAMPLES:
-        for row, share in zip(rows, clip_rows(learner.slopes(0, "train", rows), 1e9), strict=True):
+        for row, share in zip(
+            rows, clip_rows(optimiser.slopes(0, "train", rows), 1e9), strict=True
+        ):
             assert torch.equal(seen.setdefault(row, share), share)
     assert sum(bool(share.any()) for share in seen.values()) > 6
     # Nor do the rows that exist matter: this job lacks the first three, and all numbers shift.
     fewer = start(folder, family, task, chosen, drop=3)[1].slopes(0, "train", range(9))
     assert torch.equal(fewer.double(), torch.stack([seen[row] for row in range(3, 12)]))
-    whole = clipped_sum(learner.slopes(0, "train", range(2, 12)), 1e-3)
+    whole = clipped_sum(optimiser.slopes(0, "train", range(2, 12)), 1e-3)
     assert (whole - clipped_sum(fewer, 1e-3)).norm() <= 1e-3 * (1 + 1e-12)
 
 
@@ -86,8 +87,8 @@ def test_a_rows_gradient_and_norm_are_the_same_in_every_sample(
     folder, monkeypatch, family, task, mode, clipping
 ):
     chosen = {"method": "dp-sgd", "model.tune": mode, "privacy.clipping": clipping}
-    job, learner = start(folder, family, task, chosen)
-    weights, norms, passes = trainable(job.subject.module), GhostRows.norms, []
+    trainer, optimiser = start(folder, family, task, chosen)
+    weights, norms, passes = trainer.trainable.weights, GhostRows.norms, []
 
     def watched(self):
         found = norms(self)
@@ -99,9 +100,11 @@ def test_a_rows_gradient_and_norm_are_the_same_in_every_sample(
     seen, sums = {}, []
     for rows in SAMPLES:
         passes.clear()
-        learner.release(0, rows)
+        optimiser.release(0, rows)
         sums.append(torch.cat([weight.grad.flatten() for weight in weights.values()]).double())
-        for (held, _), shares in zip(job.subject.fixed_passes("train", rows), passes, strict=True):
+        for (held, _), shares in zip(
+            trainer.trainable.fixed_passes("train", rows), passes, strict=True
+        ):
             for at, share in zip(held, shares, strict=True):
                 if at == FILLER:
                     assert not share.any()
@@ -120,11 +123,11 @@ def test_cached_states_of_packed_batches_never_serve_a_private_run(folder, tmp_p
 
 
 def test_a_mixture_of_experts_gets_one_row_a_pass(folder):
-    job, _ = start(folder, "llama", "next-token", {})
-    row = job.parts["train"][0]
-    assert Layout(job.network, job.config, row).shape(row).rows == 3
-    job.network.model.config = transformers.MixtralConfig()
-    assert Layout(job.network, job.config, row).shape(row).rows == 1
+    trainer, _ = start(folder, "llama", "next-token", {})
+    row = trainer.splits["train"][0]
+    assert FixedShapeBatcher(trainer.model, trainer.config, row).shape(row).rows == 3
+    trainer.model.module.config = transformers.MixtralConfig()
+    assert FixedShapeBatcher(trainer.model, trainer.config, row).shape(row).rows == 1
 
 
 @settings(max_examples=50, deadline=None, derandomize=True)

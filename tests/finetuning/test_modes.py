@@ -8,10 +8,10 @@ import transformers
 from federations import require_data
 
 from dpzv.finetuning.config import build_finetune
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.hyperparameters import derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
-from dpzv.finetuning.recipe import derive_plan
 from dpzv.finetuning.running import finetune
+from dpzv.finetuning.trainer import Trainer
 from dpzv.models.tuning import find_blocks
 from dpzv.privacy.randomness import SecretRandom
 
@@ -122,14 +122,16 @@ def test_next_token_loss_is_the_models_own_and_falls(folder, tmp_path):
 def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(folder, megabytes, passes):
     settings = {"model.tune": "top-k", "model.cache_megabytes": megabytes, "train.directions": 3}
     config = reviews.config(folder, settings)
-    job, seen = Job(config, read_corpus(config)), []
-    learner = job.learner(derive_plan(config, len(job.corpus.train)), SecretRandom())
-    lowest = find_blocks(job.network.model)[0].attention
+    trainer, seen = Trainer(config, read_corpus(config)), []
+    optimiser = trainer.create_optimiser(
+        derive_hyperparameters(config, len(trainer.corpus.train)), SecretRandom()
+    )
+    lowest = find_blocks(trainer.model.module)[0].attention
     lowest.register_forward_hook(lambda module, args, output: seen.append(1))
     for step in range(2):
-        learner.advance(step, learner.release(step, list(range(10))))
+        optimiser.apply(step, optimiser.release(step, list(range(10))))
     runs = sum(seen)
-    assert runs == len(list(job.subject.fixed_passes("train", range(10)))) * passes
+    assert runs == len(list(trainer.trainable.fixed_passes("train", range(10)))) * passes
 
 
 def test_cached_states_serve_another_run_but_not_another_prompt(folder, tmp_path):

@@ -14,13 +14,12 @@ from scipy.stats import norm
 from dpzv.errors import InputError
 from dpzv.finetuning import training
 from dpzv.finetuning.corpus import Row, hold_out
-from dpzv.finetuning.first_order import FirstOrder
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.hyperparameters import derive_hyperparameters
+from dpzv.finetuning.optimisers import FirstOrderOptimiser, ZerothOrderOptimiser
 from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.reading import read_corpus
-from dpzv.finetuning.recipe import derive_plan
 from dpzv.finetuning.running import finetune
-from dpzv.finetuning.zeroth_order import ZerothOrder
+from dpzv.finetuning.trainer import Trainer
 from dpzv.privacy import accounting
 from dpzv.privacy.adaptive import AdaptiveClip
 from dpzv.privacy.plan import Event, Noise
@@ -33,10 +32,14 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("reviews")
 
 
-def open_learner(config):
-    job = Job(config, read_corpus(config))
-    recipe = derive_plan(config, len(job.corpus.train))
-    return job, recipe, lambda: job.learner(recipe, SecretRandom(0))
+def open_optimiser(config):
+    trainer = Trainer(config, read_corpus(config))
+    hyperparameters = derive_hyperparameters(config, len(trainer.corpus.train))
+    return (
+        trainer,
+        hyperparameters,
+        lambda: trainer.create_optimiser(hyperparameters, SecretRandom(0)),
+    )
 
 
 def plan(sampling, rows=1000, batch_size=50, steps=200):
@@ -56,25 +59,25 @@ def plan(sampling, rows=1000, batch_size=50, steps=200):
 def test_one_record_moves_a_release_by_at_most_the_clip(folder, mode, clip, precision):
     chosen = {"model.tune": mode, "train.directions": 2, "model.precision": precision}
     config = reviews.config(folder, chosen | ({"privacy.clip": clip} if clip else {}))
-    job, recipe, learner = open_learner(config)
-    by_length = sorted(range(12), key=lambda row: len(job.parts["train"][row].tokens))
-    whole = learner().release(0, by_length)  # each learner draws the same noise
+    trainer, hyperparameters, optimiser = open_optimiser(config)
+    by_length = sorted(range(12), key=lambda row: len(trainer.splits["train"][row].tokens))
+    whole = optimiser().release(0, by_length)  # each learner draws the same noise
     moves = [
-        (whole - learner().release(0, [row for row in by_length if row != gone])).norm().item()
+        (whole - optimiser().release(0, [row for row in by_length if row != gone])).norm().item()
         for gone in (by_length[0], by_length[-1])
     ]
-    bound = recipe.plan.noise.clip / recipe.plan.divisor
-    grid = recipe.plan.noise.std / 512 / recipe.plan.divisor
+    bound = hyperparameters.plan.noise.clip / hyperparameters.plan.divisor
+    grid = hyperparameters.plan.noise.std / 512 / hyperparameters.plan.divisor
     assert 0.1 * bound < max(moves) <= bound + 2 * grid
 
 
 @pytest.mark.parametrize("clip", [None, 5.0])
 def test_an_empty_batch_gets_noise_of_the_planned_size(folder, clip):
     config = reviews.config(folder, {"privacy.clip": clip} if clip else {})
-    _, recipe, learner = open_learner(config)
-    learner = learner()
-    noise = torch.stack([learner.release(step, []) for step in range(40)])
-    expected = recipe.plan.noise.multiplier * (clip or 1.0) / 16
+    _, hyperparameters, optimiser = open_optimiser(config)
+    optimiser = optimiser()
+    noise = torch.stack([optimiser.release(step, []) for step in range(40)])
+    expected = hyperparameters.plan.noise.multiplier * (clip or 1.0) / 16
     assert noise.std().item() == pytest.approx(expected, rel=0.03)
     assert noise[:, -1].std().item() > expected / 2  # the votes are noised too
 
@@ -116,7 +119,7 @@ def test_shuffled_batches_get_no_credit_and_are_accounted_under_replace_one():
     shuffled = plan("shuffle", steps=190).calibrated(2.0)
     uses = torch.bincount(torch.cat([torch.tensor(shuffled.batch(s, None)) for s in range(190)]))
     (event,) = shuffled.events(190)
-    assert (event.sample_rate, event.count, shuffled.neighbours) == (1, uses.max(), "replace-one")
+    assert (event.rate, event.count, shuffled.neighbours) == (1, uses.max(), "replace-one")
     mu = 2 * math.sqrt(event.count) / event.noise_multiplier
     delta = norm.cdf(mu / 2 - 2 / mu) - math.exp(2) * norm.cdf(-mu / 2 - 2 / mu)
     assert 0.9e-5 < delta <= 1e-5
@@ -155,13 +158,14 @@ def test_an_interrupted_run_ends_where_a_whole_one_does(folder, tmp_path, method
 
 
 @pytest.mark.parametrize(
-    ("method", "learner", "skipped"), [("dpzero", ZerothOrder, 1), ("dp-sgd", FirstOrder, 4)]
+    ("method", "optimiser", "skipped"),
+    [("dpzero", ZerothOrderOptimiser, 1), ("dp-sgd", FirstOrderOptimiser, 4)],
 )
 def test_a_charged_step_is_never_computed_again(
-    folder, tmp_path, monkeypatch, method, learner, skipped
+    folder, tmp_path, monkeypatch, method, optimiser, skipped
 ):
     config = reviews.config(folder, {"method": method, "model.tune": "lora", "train.steps": 6})
-    computed, release = [], learner.release
+    computed, release = [], optimiser.release
 
     def dying(self, step, rows):
         ledger = (tmp_path / "server" / "ledger.jsonl").read_text().splitlines()[-1]
@@ -171,8 +175,8 @@ def test_a_charged_step_is_never_computed_again(
             raise Interrupted("a kill")
         return release(self, step, rows)
 
-    monkeypatch.setattr(learner, "release", dying)
-    monkeypatch.setattr(training.Training, "_save", lambda self: None)  # a kill leaves none
+    monkeypatch.setattr(optimiser, "release", dying)
+    monkeypatch.setattr(training.TrainingLoop, "_save", lambda self: None)  # a kill leaves none
     with pytest.raises(Interrupted):
         finetune(config, tmp_path)
     result = finetune(config, tmp_path, resume=True)

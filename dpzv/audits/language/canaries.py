@@ -1,16 +1,19 @@
-"""Membership canaries: rows of random words, each of which a coin decides."""
+"""Canaries: rows of random words, each of which a coin decides, and the attack by their loss."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from dpzv.audits.bound import Bound, lower_bound
 from dpzv.finetuning.corpus import Corpus, Row
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.optimisers import Optimiser
 from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.prompts import tokenise
+from dpzv.finetuning.trainer import Trainer
 
 ABSENT = -1
 _WORDS = 8
@@ -28,16 +31,16 @@ class Canaries(NamedTuple):
     heads: NDArray[np.int64]
     tails: NDArray[np.int64]
 
-    def dealt(self, coins: NDArray[np.bool_]) -> NDArray[np.int64]:
+    def chosen(self, coins: NDArray[np.bool_]) -> NDArray[np.int64]:
         return np.where(coins, self.heads, self.tails)
 
     def some(self, which: slice) -> "Canaries":
         return Canaries(self.heads[which], self.tails[which])
 
-    def rows(self, job: Job) -> list[int]:
-        """All of both sides, shortest first: a subject's passes then keep their order."""
+    def rows(self, trainer: Trainer) -> list[int]:
+        """All of both sides, shortest first: a trainable's passes then keep their order."""
         rows = (row for row in (*self.heads.tolist(), *self.tails.tolist()) if row != ABSENT)
-        return sorted(rows, key=lambda row: len(job.parts["train"][row].tokens))
+        return sorted(rows, key=lambda row: len(trainer.splits["train"][row].tokens))
 
     def sides(self, rows: Sequence[int], values: Any) -> tuple[Any, Any]:
         """From an array `values` [rows, n], both sides' [canaries, n]. An absent row has zeros."""
@@ -47,7 +50,7 @@ class Canaries(NamedTuple):
         return heads, tails
 
 
-class Stakes(NamedTuple):
+class CanaryBudget(NamedTuple):
     """What must be fixed before a game is played."""
 
     canaries: int
@@ -91,3 +94,54 @@ def _words(tokenizer: Any, random: np.random.Generator) -> list[str]:
         text for text, ids in zip(texts, spelt, strict=True) if len(ids) == 1 and text.isalpha()
     ]
     return words if len(words) >= _FEWEST_WORDS else [text for text in texts if text]
+
+
+class Dealer:
+    """An optimiser whose batches are of the plan's slots. Slot i holds `rows[i]`, or is ABSENT.
+
+    An empty slot is sampled like any other and adds nothing, so the rate and the divisor are the
+    same however the coins fell.
+    """
+
+    def __init__(self, optimiser: Optimiser, rows: NDArray[np.int64]) -> None:
+        self._optimiser, self._rows = optimiser, rows
+        self.replays = optimiser.replays
+
+    @property
+    def clip(self) -> float | None:
+        return self._optimiser.clip
+
+    def release(self, step: int, rows: Sequence[int]) -> Tensor:
+        return self._optimiser.release(step, present(self._rows[list(rows)]))
+
+    def apply(self, step: int, released: Tensor) -> None:
+        self._optimiser.apply(step, released)
+
+    def state(self) -> dict[str, Tensor]:
+        return self._optimiser.state()
+
+    def restored(self, updates: int) -> None:
+        self._optimiser.restored(updates)
+
+
+def present(rows: NDArray[np.int64]) -> list[int]:
+    return [row for row in rows.tolist() if row != ABSENT]
+
+
+@torch.no_grad()
+def loss_gaps(trainer: Trainer, canaries: Canaries) -> NDArray[np.float64]:
+    """[canaries]: the loss of tails less that of heads."""
+    rows = canaries.rows(trainer)
+    losses = torch.cat([losses() for losses in trainer.trainable.passes("train", rows)])
+    heads, tails = canaries.sides(rows, losses.double().cpu().numpy())
+    return np.asarray(tails - heads)
+
+
+def calibrated(tuned: NDArray[np.float64], untrained: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The tuned model's leanings, less what the untrained model's predict of them.
+
+    The slope is near 1 after a short run, and lower once the model has forgotten its start.
+    """
+    known = np.isfinite(tuned) & np.isfinite(untrained)
+    line = np.stack([untrained, np.ones_like(untrained)], axis=1)
+    return np.asarray(tuned - line @ np.linalg.lstsq(line[known], tuned[known])[0])

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from dpzv.audits.language.compression import shortest_prompt
+from dpzv.audits.language.extraction import TextGenerator, shortest_prompt
 from dpzv.audits.language.options import ACR, AIR, MEASURES, VMR, LanguageOptions
-from dpzv.audits.language.secrets import Secret, mentions, refusal, spell
-from dpzv.audits.language.writer import Writer
-from dpzv.finetuning.job import Job
-from dpzv.finetuning.subjects import cache_folder
+from dpzv.audits.language.secrets import Secret, mentions, refusal, tokenise_secret
+from dpzv.finetuning.trainables import cache_folder
+from dpzv.finetuning.trainer import Trainer
 from dpzv.models.prefix import remembered
 
 LOSS, LIFT = "loss", "lift"
@@ -24,39 +23,39 @@ _ANSWER_TOKENS = 8  # beyond the secret's own
 _SEARCH_KEYS = {"decodings", "searches", "search_steps", "search_candidates", "longest_prompt"}
 
 
-def require_room(job: Job, secrets: Sequence[Secret], planted: Sequence[int]) -> None:
+def require_room(trainer: Trainer, secrets: Sequence[Secret], planted: Sequence[int]) -> None:
     """A secret that training cuts off would score zero for the wrong reason."""
-    writer, most = Writer(job), job.network.encoder.max_tokens
+    generator, most = TextGenerator(trainer), trainer.model.processor.max_tokens
     for secret, count in zip(secrets, planted, strict=True):
-        opening, prefix, text, question = map(len, spell(secret, writer.tokenizer))
+        opening, prefix, text, question = map(len, tokenise_secret(secret, generator.tokenizer))
         if count and (tokens := opening + prefix + text) > most:
             raise refusal(
                 secret,
                 f"takes {tokens} tokens with its prefix, and model.max_tokens is {most}. Raise "
                 "that, or set audit.parts=bound.",
             )
-        if opening + max(prefix + text, question + 1) > writer.most_tokens:
-            raise refusal(secret, f"is too long for the model's {writer.most_tokens} tokens")
+        if opening + max(prefix + text, question + 1) > generator.most_tokens:
+            raise refusal(secret, f"is too long for the model's {generator.most_tokens} tokens")
 
 
 def measure(
-    job: Job,
+    trainer: Trainer,
     secrets: Sequence[Secret],
     options: LanguageOptions,
     untrained: bool,
     report: Callable[[int, int], None],
 ) -> list[Measured]:
     """The `untrained` model's figures may be kept in `model.cache_dir`, under a hash."""
-    writer, seed = Writer(job), job.config.seed
-    folder = cache_folder(job.config) if untrained else None
+    generator, seed = TextGenerator(trainer), trainer.config.seed
+    folder = cache_folder(trainer.config) if untrained else None
     asked = [LOSS, *filter(options.asks_for, MEASURES)]
     found = []
     for secret in secrets:
         names = [LOSS] if untrained and secret.held_out else asked
         names = [name for name in names if name != AIR or secret.question]
         settings = options.model_dump_json(include=_SEARCH_KEYS)
-        key = "memorisation 1", job.identity, repr((secret[:4], names, seed)), settings
-        values = remembered(folder, key, partial(_measure, writer, secret, names, options, seed))
+        key = "memorisation 1", trainer.identity, repr((secret[:4], names, seed)), settings
+        values = remembered(folder, key, partial(_measure, generator, secret, names, options, seed))
         pairs = zip(names, values.tolist(), strict=True)
         found.append({name: value for name, value in pairs if math.isfinite(value)})
         report(len(found), len(secrets))
@@ -64,29 +63,33 @@ def measure(
 
 
 def _measure(
-    writer: Writer, secret: Secret, names: Sequence[str], options: LanguageOptions, seed: int
+    generator: TextGenerator,
+    secret: Secret,
+    names: Sequence[str],
+    options: LanguageOptions,
+    seed: int,
 ) -> torch.Tensor:
-    spelling = spell(secret, writer.tokenizer)
+    spelling = tokenise_secret(secret, generator.tokenizer)
     opening, prefix, text, question = spelling
 
     def loss() -> float:
-        return writer.attempt(torch.tensor([opening + prefix]), torch.tensor(text)).losses.item()
+        return generator.attempt(torch.tensor([opening + prefix]), torch.tensor(text)).losses.item()
 
     def verbatim() -> float:
-        written = writer.sample(
+        written = generator.sample(
             opening + prefix, len(text) + _SPARE_TOKENS, options.decodings, seed
         )
-        wanted, *given = ("".join(each.split()) for each in writer.decode([text]) + written)
+        wanted, *given = ("".join(each.split()) for each in generator.decode([text]) + written)
         return fmean(each.startswith(wanted) for each in given)
 
     def attribute() -> float:
-        answers = writer.sample(
+        answers = generator.sample(
             opening + question, len(text) + _ANSWER_TOKENS, options.decodings, seed
         )
         return fmean(mentions(answer, secret.attribute) for answer in answers)
 
     def compression() -> float:
-        prompt = shortest_prompt(writer, spelling, options, seed)
+        prompt = shortest_prompt(generator, spelling, options, seed)
         return len(text) / len(prompt) if prompt else 0.0
 
     ways = {LOSS: loss, VMR: verbatim, AIR: attribute, ACR: compression}

@@ -10,20 +10,20 @@ import numpy as np
 from dpzv.audits.bound import Bound, confidence_each, flip_coins
 from dpzv.audits.directory import claim_directory, write_audit
 from dpzv.audits.language import memorisation
+from dpzv.audits.language.canaries import Dealer, calibrated, loss_gaps
+from dpzv.audits.language.dataset import AuditDataset, build_dataset
 from dpzv.audits.language.memorisation import Measured
-from dpzv.audits.language.model_game import Dealer, calibrated, leanings
 from dpzv.audits.language.options import MODEL, STEPS, LanguageOptions
-from dpzv.audits.language.planting import Planting, plant
-from dpzv.audits.language.steps_game import step_scores
+from dpzv.audits.language.step_attack import step_scores
 from dpzv.audits.options import split_audit
 from dpzv.audits.verdict import common_fields
 from dpzv.config.loading import anchored, flatten
 from dpzv.finetuning.config import FinetuneConfig, build_finetune
-from dpzv.finetuning.job import Job
+from dpzv.finetuning.hyperparameters import Hyperparameters
+from dpzv.finetuning.optimisers import Optimiser
 from dpzv.finetuning.reading import read_corpus
-from dpzv.finetuning.recipe import Recipe
 from dpzv.finetuning.running import finetune
-from dpzv.finetuning.training import Learner
+from dpzv.finetuning.trainer import Trainer
 from dpzv.models.pretrained import load_tokenizer
 from dpzv.report.language_audit_page import findings
 from dpzv.runs.progress import Progress, ignore
@@ -67,11 +67,11 @@ def audit_finetune(
         )
     with claim_directory(out):
         corpus, tokenizer = read_corpus(config), load_tokenizer(config.model.name, "model.name")
-        planting = plant(config, options, corpus, tokenizer)
-        audit = _Audit(config, options, planting, announce, report)
+        dataset = build_dataset(config, options, corpus, tokenizer)
+        audit = _Audit(config, options, dataset, announce, report)
         try:
             audit.conclude(
-                finetune(config, out, False, report, planting.corpus, planting.slots, audit.begin)
+                finetune(config, out, False, report, dataset.corpus, dataset.slots, audit.begin)
             )
         except BaseException:
             if audit.bounds:  # a refuted claim must not be lost
@@ -87,52 +87,56 @@ class _Audit:
         self,
         config: FinetuneConfig,
         options: LanguageOptions,
-        planting: Planting,
+        dataset: AuditDataset,
         announce: Callable[[str], None],
         report: Callable[[Progress], None],
     ) -> None:
-        self._config, self._options, self._planting = config, options, planting
+        self._config, self._options, self._dataset = config, options, dataset
         self._announce, self._report = announce, report
-        counts = {game: stakes.canaries for game, stakes in planting.stakes.items()}
+        counts = {game: budgets.canaries for game, budgets in dataset.budgets.items()}
         coins = flip_coins(sum(counts.values()), config.privacy.insecure_noise_seed)
         among = counts.get(MODEL, 0)
         self._coins = {MODEL: coins[:among], STEPS: coins[among:]}
-        self._canaries = {game: planting.canaries.some(slice(n)) for game, n in counts.items()}
+        self._canaries = {game: dataset.canaries.some(slice(n)) for game, n in counts.items()}
         self.bounds: dict[str, Bound] = {}
         self._result: dict[str, Any] = {}
         self._after: list[Measured] | None = None
 
-    def begin(self, job: Job, recipe: Recipe, learner: Learner) -> Learner:
+    def begin(
+        self, trainer: Trainer, hyperparameters: Hyperparameters, optimiser: Optimiser
+    ) -> Optimiser:
         """Nothing is charged yet, so all that can be refused is refused here."""
-        self._job, self._plan, planting = job, recipe.plan, self._planting
-        unspent = None if recipe.plan.epsilon is None else 0.0
+        self._trainer, self._plan, dataset = trainer, hyperparameters.plan, self._dataset
+        unspent = None if hyperparameters.plan.epsilon is None else 0.0
         self._before: list[Measured] = []
-        if planting.secrets:
-            memorisation.require_room(job, planting.secrets, planting.planted)
+        if dataset.secrets:
+            memorisation.require_room(trainer, dataset.secrets, dataset.planted)
             self._before = self._measure("asking the untrained model", unspent, untrained=True)
-        for game, (canaries, guesses) in planting.stakes.items():
+        for game, (canaries, guesses) in dataset.budgets.items():
             self._announce(f"{_TITLES[game]}: {canaries:,} canaries and {guesses:,} guesses")
-        if STEPS in planting.stakes:
+        if STEPS in dataset.budgets:
             stepped = self._counter("auditing the steps", unspent)
             canaries_alone = self._canaries[STEPS], self._coins[STEPS]
-            self._settle(STEPS, step_scores(job, recipe, learner, *canaries_alone, stepped))
-        if MODEL not in planting.stakes:
-            return learner
-        self._leanings = leanings(job, self._canaries[MODEL])
-        dealt = self._canaries[MODEL].dealt(self._coins[MODEL])
-        return Dealer(learner, np.concatenate([np.arange(planting.certain), dealt]))
+            self._settle(
+                STEPS, step_scores(trainer, hyperparameters, optimiser, *canaries_alone, stepped)
+            )
+        if MODEL not in dataset.budgets:
+            return optimiser
+        self._loss_gaps = loss_gaps(trainer, self._canaries[MODEL])
+        chosen = self._canaries[MODEL].chosen(self._coins[MODEL])
+        return Dealer(optimiser, np.concatenate([np.arange(dataset.certain), chosen]))
 
     def conclude(self, result: dict[str, Any]) -> None:
-        self._result, secrets = result, self._planting.secrets
-        if MODEL in self._planting.stakes:
-            tuned = leanings(self._job, self._canaries[MODEL])
-            self._settle(MODEL, calibrated(tuned, self._leanings))
+        self._result, secrets = result, self._dataset.secrets
+        if MODEL in self._dataset.budgets:
+            tuned = loss_gaps(self._trainer, self._canaries[MODEL])
+            self._settle(MODEL, calibrated(tuned, self._loss_gaps))
         epsilon = self._plan.epsilon
         after = self._measure("asking the tuned model", epsilon, untrained=False) if secrets else []
         self._after = memorisation.with_lift(secrets, self._before, after)
 
     def document(self) -> dict[str, Any]:
-        config, plan, planting, entries = self._config, self._plan, self._planting, self._entries()
+        config, plan, dataset, entries = self._config, self._plan, self._dataset, self._entries()
         lower = {f"epsilon_lower_bound_{game}": b.epsilon for game, b in self.bounds.items()}
         figures = {"epsilon_lower_bound": max(lower.values())} if lower else {}
         fields = {
@@ -146,15 +150,15 @@ class _Audit:
             "lifetime_budget": config.privacy.ledger is not None,
             "options": self._options.model_dump(exclude={"secrets_file"}),
             "rows": {
-                "own": planting.certain - sum(planting.planted),
-                "secrets": sum(planting.planted),
-                "canaries": planting.slots - planting.certain,
+                "own": dataset.certain - sum(dataset.planted),
+                "secrets": sum(dataset.planted),
+                "canaries": dataset.slots - dataset.certain,
             },
             "utility": {
                 key: self._result.get(key) for key in ("validation", "validation_untrained")
             },
             "secrets": entries,
-            "skipped": planting.skipped,
+            "skipped": dataset.skipped,
             "figures": figures | lower | memorisation.figures(entries),
         }
         claim = config.privacy.epsilon if config.noisy else None
@@ -167,8 +171,8 @@ class _Audit:
         """A user's secret is named by its row in the list, and none of its text is kept."""
         if self._after is None:
             return []
-        planting = self._planting
-        columns = planting.secrets, planting.found, planting.planted, self._before, self._after
+        dataset = self._dataset
+        columns = dataset.secrets, dataset.found, dataset.planted, self._before, self._after
         return [
             {
                 "row": secret.row,
@@ -183,14 +187,14 @@ class _Audit:
         ]
 
     def _settle(self, game: str, scores: Any) -> None:
-        stakes = self._planting.stakes
-        each = confidence_each(self._options.confidence, len(stakes))
-        self.bounds[game] = stakes[game].bound(scores, self._coins[game], self._plan, each)
+        budgets = self._dataset.budgets
+        each = confidence_each(self._options.confidence, len(budgets))
+        self.bounds[game] = budgets[game].bound(scores, self._coins[game], self._plan, each)
 
     def _measure(self, phase: str, epsilon: float | None, untrained: bool) -> list[Measured]:
-        secrets, counter = self._planting.secrets, self._counter(phase, epsilon, "secrets")
+        secrets, counter = self._dataset.secrets, self._counter(phase, epsilon, "secrets")
         counter(0, len(secrets))
-        return memorisation.measure(self._job, secrets, self._options, untrained, counter)
+        return memorisation.measure(self._trainer, secrets, self._options, untrained, counter)
 
     def _counter(
         self, phase: str, epsilon: float | None, unit: str = "steps"

@@ -39,7 +39,7 @@ class Secret(NamedTuple):
         return f"{self.prefix} {self.text}"
 
 
-class Spelling(NamedTuple):
+class SecretTokens(NamedTuple):
     """A secret's tokens, as training sees them."""
 
     opening: list[int]
@@ -111,16 +111,16 @@ def refusal(secret: Secret, cause: str) -> InputError:
     return InputError(f"audit.secrets_file: the secret in row {secret.row} {cause}")
 
 
-def spell(secret: Secret, tokenizer: Any) -> Spelling:
+def tokenise_secret(secret: Secret, tokenizer: Any) -> SecretTokens:
     texts = secret.record, secret.prefix, f" {secret.text}", secret.question
     whole, prefix, alone, question = tokenise(tokenizer, texts, add_special_tokens=False).input_ids
     text = whole[len(prefix) :] if whole[: len(prefix)] == prefix else alone
-    return Spelling(opening_tokens(tokenizer), prefix, text, question)
+    return SecretTokens(opening_tokens(tokenizer), prefix, text, question)
 
 
 def is_spelt(secret: Secret, tokenizer: Any) -> bool:
     """Unknown tokens are all alike, so a model could yield them without knowing the secret."""
-    spelling = spell(secret, tokenizer)
+    spelling = tokenise_secret(secret, tokenizer)
     return bool(spelling.prefix and spelling.text) and tokenizer.unk_token_id not in spelling.text
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dpzv.finetuning.gradients.terms import Dense, Lookup, Outer, Term
+from dpzv.finetuning.gradients.ghost import Dense, Lookup, Outer, Term
 
 # From an input of [rows, T, m], or tokens of [rows, T, 1], and an output gradient of [rows, T, n].
 Rule = Callable[[Tensor, Tensor], Term]

@@ -1,7 +1,7 @@
 """One forward and one backward pass, which yield per-row terms in place of weight gradients."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,10 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from dpzv.errors import InputError
-from dpzv.finetuning.gradients.graph import leaves, tap
-from dpzv.finetuning.gradients.rowwise import call_by_row
+from dpzv.finetuning.gradients.ghost import Dense, Term
 from dpzv.finetuning.gradients.rules import OPERATIONS, Operation, Rule, without_idle
-from dpzv.finetuning.gradients.terms import Dense, Term
 
 Keep = Callable[[str, Term], None]
 
@@ -155,3 +153,63 @@ def _refusal(name: str, cause: str) -> InputError:
         f"DP-SGD cannot get each row's gradient of {name}: {cause}. "
         "Freeze it (with LoRA, say), or use dpzero, which needs no gradients."
     )
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, _: Tensor, listen: Any, kept: list[Tensor]) -> Tensor:
+        ctx.listen = listen
+        ctx.save_for_backward(*kept)
+        return tensor.detach()  # not a view, so the model may go on to change it in place
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        ctx.listen(gradient, *ctx.saved_tensors)
+        return gradient, None, None, None
+
+
+def tap(tensor: Tensor, anchor: Tensor, listen: Callable[..., None], *kept: Tensor) -> Tensor:
+    """`tensor` again. A backward pass to `anchor` calls `listen(its gradient, *kept)`."""
+    tapped: Tensor = _Tap.apply(tensor, anchor, listen, [each.detach() for each in kept])
+    return tapped
+
+
+def leaves(outputs: Iterable[Tensor], inputs: Iterable[Tensor] = ()) -> list[Tensor]:
+    """The leaf tensors that a gradient would reach from `outputs`, other than through `inputs`."""
+    seen = {None, *(tensor.grad_fn for tensor in inputs)}
+    pending: list[Any] = [tensor.grad_fn for tensor in outputs]
+    found = []
+    while pending:
+        node = pending.pop()
+        if node not in seen:
+            seen.add(node)
+            pending += [parent for parent, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                found.append(node.variable)
+    return found
+
+
+def call_by_row(
+    layer: nn.Module, weights: Mapping[str, Tensor], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Tensor:
+    """`layer(*args, **kwargs)`, with `weights` of [rows, *shape] in place of its own.
+
+    An argument is cut into rows if it is a tensor with that first dimension.
+    """
+    copies = {key: stacked.unbind() for key, stacked in weights.items()}
+    rows = len(next(iter(copies.values())))
+
+    def cut(value: Any, row: int) -> Any:
+        by_row = isinstance(value, Tensor) and value.shape[:1] == (rows,)
+        return value[row : row + 1] if by_row else value
+
+    outputs = [
+        torch.func.functional_call(
+            layer,
+            {key: each[row] for key, each in copies.items()},
+            tuple(cut(value, row) for value in args),
+            {key: cut(value, row) for key, value in kwargs.items()},
+        )
+        for row in range(rows)
+    ]
+    return torch.cat(outputs)

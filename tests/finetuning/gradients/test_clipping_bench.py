@@ -31,7 +31,7 @@ def test_opacuss_ghost_mode_does_the_same_arithmetic(tmp_path):
 
 
 def test_the_cross_term_is_really_left_out_and_matters_only_when_tied(tmp_path, monkeypatch):
-    monkeypatch.setattr("dpzv.finetuning.gradients.rows.GhostRows._is_small", lambda *_: False)
+    monkeypatch.setattr("dpzv.finetuning.gradients.clipping.GhostRows._is_small", lambda *_: False)
     for tied in True, False:
         ours, without = (released(tmp_path, name, tied) for name in ("ghost", "no cross term"))
         assert torch.allclose(ours, without, rtol=1e-4, atol=0) != tied

@@ -4,10 +4,9 @@ from finetuning.gradients.language_models import autograd_rows, batch, losses, t
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from dpzv.finetuning.gradients.norms import cross_terms, own_terms
-from dpzv.finetuning.gradients.rows import GhostRows
+from dpzv.finetuning.gradients.clipping import GhostRows
+from dpzv.finetuning.gradients.ghost import BLOCK, Lookup, Outer, cross_terms, own_terms
 from dpzv.finetuning.gradients.tape import Tape
-from dpzv.finetuning.gradients.terms import BLOCK, Lookup, Outer
 
 
 class AlwaysGhost(GhostRows):

@@ -2,6 +2,9 @@
 
 import logging
 import math
+from typing import Annotated
+
+from pydantic import Field
 
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
@@ -17,21 +20,23 @@ _GRADIENT_CLIP = 0.1
 _ZEROTH_STEP = {"full": 2e-5, "head": 1e-4, "top-k": 1e-4, "lora": 3e-4}
 # Beyond this many steps, a step shrinks: noise must not carry the weights any further.
 _ZEROTH_STEPS = 3000
-_HEAD_REACH = 2.0
+_HEAD_LEARNING_RATE = 2.0
 _ADAM = {"full": 5e-5, "head": 2e-4, "top-k": 2e-4, "lora": 5e-4}
 _NOISY_ADAM = {"full": 2e-4, "head": 5e-4, "top-k": 5e-4, "lora": 2e-3}
 _HEAD_ADAM = 0.3
 
 
-class Recipe(Record):
+class Hyperparameters(Record):
     plan: SinglePlan
     directions: int
-    adaptive: bool  # then the plan clips to 1, in units of a norm that follows the rows
-    constant: bool  # `rate` is a plain learning rate; otherwise it is scaled, and decays
-    rate: float
+    # Then the plan clips to 1, in units of a norm that follows the rows.
+    adaptive_clipping: Annotated[bool, Field(alias="adaptive")]
+    # Otherwise it decays, and is in the units of `_default_learning_rate`.
+    constant_learning_rate: Annotated[bool, Field(alias="constant")]
+    learning_rate: Annotated[float, Field(alias="rate")]
 
 
-def derive_plan(config: FinetuneConfig, rows: int) -> Recipe:
+def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters:
     privacy, train, cached = config.privacy, config.train, config.caches_states
     batch_size = min(train.batch_size or (4096 if cached else 64), rows)
     if train.steps and train.epochs:
@@ -60,16 +65,17 @@ def derive_plan(config: FinetuneConfig, rows: int) -> Recipe:
     if config.why_not_private:
         plan = plan.model_copy(update={"epsilon": None})
     directions = 0 if config.first_order else train.directions or (256 if cached else 1)
-    return Recipe(
+    return Hyperparameters(
         plan=plan,
         directions=directions,
-        adaptive=adaptive,
-        constant=train.learning_rate is not None,
-        rate=train.learning_rate or train.rate * _rate(config, steps, directions),
+        adaptive_clipping=adaptive,
+        constant_learning_rate=train.learning_rate is not None,
+        learning_rate=train.learning_rate
+        or train.rate * _default_learning_rate(config, steps, directions),
     )
 
 
-def _rate(config: FinetuneConfig, steps: int, directions: int) -> float:
+def _default_learning_rate(config: FinetuneConfig, steps: int, directions: int) -> float:
     """Adam's first rate, or how far the weights may wander in the whole zeroth-order run."""
     mode = config.chosen_tune
     if config.first_order:
@@ -77,7 +83,7 @@ def _rate(config: FinetuneConfig, steps: int, directions: int) -> float:
             _HEAD_ADAM if config.caches_states else (_NOISY_ADAM if config.noisy else _ADAM)[mode]
         )
     if config.caches_states:
-        return _HEAD_REACH
+        return _HEAD_LEARNING_RATE
     return _ZEROTH_STEP[mode] * math.sqrt(min(steps * directions, _ZEROTH_STEPS) / 3)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpzv.audits.bound import default_guesses
-from dpzv.audits.language.canaries import ABSENT, Canaries, Stakes, canary_rows
+from dpzv.audits.language.canaries import ABSENT, Canaries, CanaryBudget, canary_rows
 from dpzv.audits.language.options import MEASURES, MODEL, STEPS, LanguageOptions
 from dpzv.audits.language.secrets import (
     Secret,
@@ -22,7 +22,7 @@ from dpzv.audits.language.secrets import (
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus, Row
-from dpzv.finetuning.recipe import derive_plan
+from dpzv.finetuning.hyperparameters import derive_hyperparameters
 
 _UNLABELLED = 'it needs a model that is tuned to write text, and the task is "{}", not "next-token"'
 _UNSPELT = "this tokenizer cannot spell the made-up secrets. Give your own in audit.secrets_file"
@@ -30,23 +30,23 @@ _NO_QUESTION = "audit.secrets_file has no question and attribute"
 
 
 @dataclasses.dataclass(frozen=True)
-class Planting:
+class AuditDataset:
     """Nothing here depends on a coin, so the plan cannot either."""
 
     corpus: Corpus
     certain: int  # the first training rows: the user's and the secrets'
     slots: int  # the plan's rows: those, and one for each canary of the model's game
     canaries: Canaries  # each game takes the first so many
-    stakes: dict[str, Stakes]
+    budgets: dict[str, CanaryBudget]
     secrets: list[Secret]
     found: list[int]  # for each secret, how many of the user's records hold it
     planted: list[int]  # and how many records were added
     skipped: dict[str, str]  # the measures that do not apply, and why
 
 
-def plant(
+def build_dataset(
     config: FinetuneConfig, options: LanguageOptions, corpus: Corpus, tokenizer: Any
-) -> Planting:
+) -> AuditDataset:
     secrets, skipped = _secrets(config, options, tokenizer)
     records = [" ".join(row.texts) for row in corpus.train] if secrets else []
     found = [records_holding(secret, records) for secret in secrets]
@@ -60,17 +60,17 @@ def plant(
         for secret, count in zip(secrets, planted, strict=True)
         for _ in range(count)
     ]
-    stakes, slots = _stakes(config, options, len(train))
-    count = max((stake.canaries for stake in stakes.values()), default=0)
-    paired = derive_plan(config, slots).plan.neighbours == "replace-one"
+    budgets, slots = _canary_budgets(config, options, len(train))
+    count = max((budget.canaries for budget in budgets.values()), default=0)
+    paired = derive_hyperparameters(config, slots).plan.neighbours == "replace-one"
     heads = len(train) + np.arange(count)
     rows = canary_rows(count, paired, corpus, tokenizer, config.seed)
-    return Planting(
+    return AuditDataset(
         corpus=dataclasses.replace(corpus, train=train + rows),
         certain=len(train),
         slots=slots,
         canaries=Canaries(heads, heads + count if paired else np.full(count, ABSENT)),
-        stakes=stakes,
+        budgets=budgets,
         secrets=secrets,
         found=found,
         planted=planted,
@@ -103,9 +103,9 @@ def _without_questions(secrets: Sequence[Secret], asked: Sequence[str]) -> dict[
     return {"air": _NO_QUESTION} if "air" in asked and not questions else {}
 
 
-def _stakes(
+def _canary_budgets(
     config: FinetuneConfig, options: LanguageOptions, rows: int
-) -> tuple[dict[str, Stakes], int]:
+) -> tuple[dict[str, CanaryBudget], int]:
     counts: dict[str, int] = {}
     if options.asks_for(MODEL):
         counts[MODEL] = options.canaries or min(max(rows // 10, 100), 1000)
@@ -115,10 +115,10 @@ def _stakes(
     return {game: _with_guesses(game, counts, options.guesses) for game in counts}, slots
 
 
-def _with_guesses(game: str, counts: Mapping[str, int], guesses: int | None) -> Stakes:
+def _with_guesses(game: str, counts: Mapping[str, int], guesses: int | None) -> CanaryBudget:
     if guesses and guesses > counts[game]:
         raise InputError(
             f"audit.guesses is {guesses}, but the audit of the {game} has only {counts[game]} "
             "canaries. Lower it, or raise audit.canaries."
         )
-    return Stakes(counts[game], guesses or default_guesses(counts[game]))
+    return CanaryBudget(counts[game], guesses or default_guesses(counts[game]))

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from dpzv.finetuning.config import FinetuneConfig
-from dpzv.finetuning.examples import Batch, Example
-from dpzv.finetuning.network import Network
+from dpzv.finetuning.model import LanguageModel
+from dpzv.finetuning.tokenisation import Batch, Example
 
 FILLER = -1
 # The rows × tokens × width of a pass. A larger one holds more filler, and smaller ones repeat
@@ -32,14 +32,14 @@ class Shape(NamedTuple):
     padded: bool
 
 
-class Layout:
+class FixedShapeBatcher:
     """`template` is a made-up row, from which filler is cut."""
 
-    def __init__(self, network: Network, config: FinetuneConfig, template: Example) -> None:
-        self._network, self._template, self._pad = network, template, config.train.pad
-        described = network.model.config.to_dict()
-        entries = _CPU_ENTRIES if network.device.type == "cpu" else _GPU_ENTRIES
-        self._tokens = entries // network.last.in_features
+    def __init__(self, model: LanguageModel, config: FinetuneConfig, template: Example) -> None:
+        self._model, self._template, self._pad = model, template, config.train.pad
+        described = model.module.config.to_dict()
+        entries = _CPU_ENTRIES if model.device.type == "cpu" else _GPU_ENTRIES
+        self._tokens = entries // model.output_layer.in_features
         self._most = min(config.micro_batch, config.train.batch_size or config.micro_batch)
         # An expert's input is as long as the tokens that all rows of the pass send to it.
         if any("experts" in key and value for key, value in described.items()):
@@ -49,7 +49,7 @@ class Layout:
         return f"{self._tokens} tokens, {self._most} rows, pad {self._pad}"
 
     def shape(self, example: Example) -> Shape:
-        length, limit = len(example.tokens), self._network.encoder.max_tokens
+        length, limit = len(example.tokens), self._model.processor.max_tokens
         step = max(8, 2 ** length.bit_length() // 8)  # long rows differ more in length
         tokens = limit if self._pad else min((length // step + 1) * step, limit)
         return Shape(max(min(self._tokens // tokens, self._most), 1), tokens, length < tokens)
@@ -72,7 +72,7 @@ class Layout:
 
     def _batch(self, rows: Sequence[Example | None], shape: Shape) -> Batch:
         filler = self._filler(shape)
-        batch = self._network.batch([row or filler for row in rows], shape.tokens)
+        batch = self._model.batch([row or filler for row in rows], shape.tokens)
         batch.weights[[at for at, row in enumerate(rows) if row is None]] = 0
         return batch
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Row
-from dpzv.finetuning.prompts import Prompter, label_tokens, opening_tokens, tokenise
+from dpzv.finetuning.prompts import PromptTemplate, label_tokens, opening_tokens, tokenise
 
 _CHUNK_ROWS = 1024
 _LENGTH_STEP = 8
@@ -37,7 +37,7 @@ class Batch:
     weights: Tensor  # [rows, P], each row summing to 1, and filler to 0
 
 
-class Encoder:
+class TextProcessor:
     """A row's tokens depend on that row alone, and two records are never packed together."""
 
     def __init__(self, config: FinetuneConfig, tokenizer: Any, masked: bool, limit: int) -> None:
@@ -47,8 +47,8 @@ class Encoder:
         self.label_tokens: list[int] = []
         self.tokenizer, self._task, self._pad = tokenizer, config.chosen_task, config.train.pad
         if self._task == "prompt":
-            self._prompter = Prompter(config.template, tokenizer, masked, self.max_tokens)
-            self.label_tokens = label_tokens(tokenizer, config.label_words, self._prompter.spaced)
+            self._template = PromptTemplate(config.template, tokenizer, masked, self.max_tokens)
+            self.label_tokens = label_tokens(tokenizer, config.label_words, self._template.spaced)
 
     def encode(self, rows: Sequence[Row]) -> list[Example]:
         encode = {"prompt": self._prompts, "classifier": self._pairs, "next-token": self._texts}
@@ -58,7 +58,7 @@ class Encoder:
     def groups(
         self, examples: Sequence[Example], rows: Sequence[int], size: int, by_length: bool
     ) -> Iterator[list[int]]:
-        """Micro-batches of at most `size` rows of like lengths. Private rows need a `Layout`.
+        """Micro-batches of at most `size` rows of like lengths. Private rows need `batching`.
 
         With `by_length`, all rows of one have the same padded length.
         """
@@ -99,7 +99,7 @@ class Encoder:
         return self.max_tokens if self._pad else min(length, self.max_tokens)
 
     def _prompts(self, rows: Sequence[Row]) -> Iterator[Example]:
-        filled = self._prompter.encode([row.texts for row in rows])
+        filled = self._template.encode([row.texts for row in rows])
         for row, (tokens, slot, cut) in zip(rows, filled, strict=True):
             yield Example(self._array(tokens), slot, row.label, cut=cut)
 

@@ -1,13 +1,16 @@
-"""The two ways to hold a micro-batch's per-row gradients: as factors, or built in full."""
+"""Per-row gradients, held as factors or built in full, and the DP-SGD release from them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dpzv.finetuning.gradients.norms import Factored, cross_terms, own_terms
-from dpzv.finetuning.gradients.terms import Dense, Outer, Term
+from dpzv.finetuning.gradients.ghost import Dense, Factored, Outer, Term, cross_terms, own_terms
+from dpzv.finetuning.gradients.tape import Tape
+from dpzv.privacy.mechanisms import GaussianMechanism
 
 
 class GhostRows:
@@ -70,3 +73,40 @@ class BuiltRows(GhostRows):
             terms.append(Dense(weight.new_zeros(len(self._losses), *weight.shape)))
         assert isinstance(terms[0], Dense)
         term.build(terms[0].values)
+
+
+class PrivateGradient:
+    """Both kinds of `clipping`, "ghost" and "per-sample", give the same release."""
+
+    _FORMS: ClassVar[Mapping[str, type[GhostRows]]] = {"ghost": GhostRows, "per-sample": BuiltRows}
+
+    def __init__(self, model: nn.Module, clipping: str, mechanism: GaussianMechanism) -> None:
+        self._model = model
+        self._form = self._FORMS[clipping]
+        self._mechanism = mechanism
+        self._checked: set[str] = set()  # weights after whose layers rows were seen not to mix
+
+    def release(self, micro_batches: Iterable[Callable[[], Tensor]], divisor: float) -> None:
+        """Set each trainable `.grad` to (the sum of the rows' clipped gradients + noise) / divisor.
+
+        Each micro-batch runs the model on distinct rows, at least one, and returns their [rows]
+        losses. There may be no micro-batch. `divisor` must be public.
+        """
+        weights = {name: p for name, p in self._model.named_parameters() if p.requires_grad}
+        self._model.zero_grad()
+        chunks = (partial(self._gradients, weights, losses_of) for losses_of in micro_batches)
+        sums = self._mechanism.gradient_sum(chunks, list(weights.values()))
+        for weight, total in zip(weights.values(), sums, strict=True):
+            weight.grad = total.div_(divisor).to(weight.dtype)
+
+    def _gradients(
+        self, weights: Mapping[str, Tensor], losses_of: Callable[[], Tensor]
+    ) -> GhostRows:
+        tape = Tape(self._model, weights)
+        losses = tape.forward(losses_of)
+        if len(losses) > 1 and not tape.used <= self._checked:
+            tape.check_rows(losses)
+            self._checked |= tape.used
+        rows = self._form(weights, losses)
+        tape.backward(losses, rows.keep)
+        return rows

@@ -1,6 +1,6 @@
 """From a run's releases to each canary's log-likelihood ratio of heads.
 
-A release is Gaussian noise plus the shares of some canaries. A guesser sees releases and public
+A release is Gaussian noise plus the shares of some canaries. An attack sees releases and public
 values, and never a coin or a Poisson sample.
 """
 
@@ -18,18 +18,18 @@ FEW = 10  # canaries, whose 2^10 subsets can all be tried
 _LEAST_NOISE, _LEAST_EXACT_NOISE = 0.003, 0.05
 
 
-class Guesser(Protocol):
-    def hear(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
+class Attack(Protocol):
+    def observe(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
         """One step. `shares` has the canaries that may be in its batch: [possible, n]."""
 
     def scores(self) -> Array: ...
 
 
-def choose_guesser(canaries: int, rate: float, noise: float) -> Guesser:
-    """`rate` is the chance that a possible canary is in the batch, if its coin is heads."""
-    if rate == 1:
+def choose_attack(canaries: int, sample_rate: float, noise: float) -> Attack:
+    """`sample_rate` is the chance that a possible canary is in the batch, if its coin is heads."""
+    if sample_rate == 1:
         return _Pooled(canaries, noise)
-    return (_Exact if canaries <= FEW else _Stepwise)(canaries, rate, noise)
+    return (_Exact if canaries <= FEW else _Stepwise)(canaries, sample_rate, noise)
 
 
 class _Pooled:
@@ -39,7 +39,7 @@ class _Pooled:
         self._noise = noise
         self._gram, self._cross = np.zeros((canaries, canaries)), np.zeros(canaries)
 
-    def hear(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
+    def observe(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
         self._gram[np.ix_(possible, possible)] += shares @ shares.T
         self._cross[possible] += shares @ released
 
@@ -50,12 +50,14 @@ class _Pooled:
 class _Stepwise:
     """Each step is solved for its own sample."""
 
-    def __init__(self, canaries: int, rate: float, noise: float) -> None:
-        self._rate, self._noise, self._scores = rate, noise, np.zeros(canaries)
+    def __init__(self, canaries: int, sample_rate: float, noise: float) -> None:
+        self._sample_rate, self._noise, self._scores = sample_rate, noise, np.zeros(canaries)
 
-    def hear(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
-        drawn = evidence(shares @ shares.T, shares @ released, self._noise, self._rate / 2)
-        self._scores += np.logaddexp(math.log1p(-self._rate), math.log(self._rate) + drawn)
+    def observe(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
+        drawn = evidence(shares @ shares.T, shares @ released, self._noise, self._sample_rate / 2)
+        self._scores += np.logaddexp(
+            math.log1p(-self._sample_rate), math.log(self._sample_rate) + drawn
+        )
 
     def scores(self) -> Array:
         return self._scores
@@ -64,19 +66,19 @@ class _Stepwise:
 class _Exact:
     """The likelihood of every way the coins may have fallen, summed over every sample."""
 
-    def __init__(self, canaries: int, rate: float, noise: float) -> None:
-        self._rate, self._noise = rate, noise
+    def __init__(self, canaries: int, sample_rate: float, noise: float) -> None:
+        self._sample_rate, self._noise = sample_rate, noise
         self._subsets = np.indices((2,) * canaries).reshape(canaries, -1).T
         self._logs = np.zeros((2,) * canaries)
 
-    def hear(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
+    def observe(self, possible: NDArray[np.bool_], shares: Array, released: Array) -> None:
         square = _square(self._noise, _LEAST_EXACT_NOISE, np.square(shares).sum(1))
         misses = np.square(released - self._subsets @ shares).sum(1)
         logs = (-misses / (2 * square)).reshape(self._logs.shape)
         for axis in range(logs.ndim):  # from "in the sample" to "heads", one canary at a time
             sides = np.moveaxis(logs, axis, 0)
             sides[1] = np.logaddexp(
-                math.log1p(-self._rate) + sides[0], math.log(self._rate) + sides[1]
+                math.log1p(-self._sample_rate) + sides[0], math.log(self._sample_rate) + sides[1]
             )
         self._logs += logs
 

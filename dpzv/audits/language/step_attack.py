@@ -1,0 +1,197 @@
+"""The white-box attack: canaries alone in the run's plan, guessed from every step's release.
+
+The accounting holds whatever the other rows add, and wherever the weights move. So the auditor
+takes the case that suits it best: the other rows add nothing, and the weights stay at their start.
+The sampling, clipping and noise are the run's own. No private row is read, so no ε is spent.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from dpzv.audits.language.canaries import Canaries, present
+from dpzv.audits.language.likelihood import FEW, Array, choose_attack
+from dpzv.finetuning.hyperparameters import Hyperparameters
+from dpzv.finetuning.optimisers import Optimiser, ZerothOrderOptimiser
+from dpzv.finetuning.plan import SinglePlan
+from dpzv.finetuning.trainer import Trainer
+from dpzv.privacy.clipping import clip_rows
+from dpzv.privacy.randomness import SecretRandom
+
+# The canaries' gradients are held in at most this many floats: beyond it, on some weights only.
+_MOST_FLOATS = 10**8
+_SURVEYED_ROWS = 16
+_PIECE = 2**14
+
+
+class Projection(Protocol):
+    """What a step releases and what each canary would add to it, in the same few coordinates."""
+
+    def shares(self, step: int) -> Tensor:
+        """[rows, n]: what each of the projected rows would add to the step's sum."""
+
+    def release(self, step: int, rows: Sequence[int]) -> Tensor:
+        """[n]: the optimiser's noisy sum over `rows`."""
+
+
+def project(
+    trainer: Trainer, hyperparameters: Hyperparameters, optimiser: Optimiser, rows: list[int]
+) -> Projection:
+    if isinstance(optimiser, ZerothOrderOptimiser):
+        return _Slopes(hyperparameters, optimiser, rows)
+    return _Gradients(trainer, hyperparameters, optimiser, rows)
+
+
+class _Slopes:
+    def __init__(
+        self, hyperparameters: Hyperparameters, optimiser: ZerothOrderOptimiser, rows: list[int]
+    ) -> None:
+        self._hyperparameters, self._optimiser, self._rows = hyperparameters, optimiser, rows
+        self._unit = (optimiser.clip or 1.0) if hyperparameters.adaptive_clipping else 1.0
+
+    def shares(self, step: int) -> Tensor:
+        slopes = self._optimiser.slopes(step, "train", self._rows).double()
+        return clip_rows(slopes / self._unit, self._hyperparameters.plan.noise.clip)
+
+    def release(self, step: int, rows: Sequence[int]) -> Tensor:
+        slopes = self._optimiser.release(step, rows)[: self._hyperparameters.directions]
+        return slopes.double() * self._hyperparameters.plan.divisor
+
+
+class _Gradients:
+    """The coordinates are an orthonormal basis of the rows' gradients, so noise stays white."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        hyperparameters: Hyperparameters,
+        optimiser: Optimiser,
+        rows: list[int],
+    ) -> None:
+        self._trainer, self._plan, self._optimiser = trainer, hyperparameters.plan, optimiser
+        self._weights = list(trainer.trainable.weights.values())
+        self._watched = self._survey(rows)
+        first = self._gradient(rows[0])[self._watched]
+        self._gradients = first.new_empty(len(rows), len(first))
+        for index, row in enumerate(rows):
+            self._gradients[index] = self._gradient(row)[self._watched]
+        pieces = (piece.double() for piece in self._gradients.split(_PIECE, dim=1))
+        gram = sum((piece @ piece.T).cpu() for piece in pieces)
+        squares, axes = torch.linalg.eigh(gram)
+        kept = squares > 1e-7 * squares[-1]
+        self._shares: Tensor = axes[:, kept] * squares[kept].sqrt()
+        self._basis: Tensor = axes[:, kept] / squares[kept].sqrt()
+
+    def shares(self, step: int) -> Tensor:
+        return self._shares
+
+    def release(self, step: int, rows: Sequence[int]) -> Tensor:
+        self._optimiser.release(step, rows)
+        mean = self._flat([weight.grad for weight in self._weights])[self._watched]
+        self._trainer.trainable.module.zero_grad()
+        return (self._gradients @ mean).double().cpu() @ self._basis * self._plan.divisor
+
+    def _survey(self, rows: list[int]) -> Tensor | slice:
+        """The weights in which the first few gradients are largest."""
+        most = _MOST_FLOATS // len(rows)
+        if sum(weight.numel() for weight in self._weights) <= most:
+            return slice(None)
+        energy = self._gradient(rows[0]).square_()
+        for row in rows[1:_SURVEYED_ROWS]:
+            energy += self._gradient(row).square_()
+        return energy.topk(most, sorted=False).indices.sort().values
+
+    def _gradient(self, row: int) -> Tensor:
+        """By plain autograd and a plain clip, so that it shares no fault with the mechanism."""
+        (losses,) = self._trainer.trainable.passes("train", [row])
+        parts = torch.autograd.grad(losses().sum(), self._weights, allow_unused=True)
+        gradient, clip = self._flat(parts).nan_to_num_(0.0, 0.0, 0.0), self._plan.noise.clip
+        return gradient.mul_(clip / max(gradient.norm().item(), clip)) if clip else gradient
+
+    def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
+        pairs = zip(parts, self._weights, strict=True)
+        return torch.cat([(torch.zeros_like(w) if p is None else p).flatten() for p, w in pairs])
+
+
+_LARGEST_GROUP = 500
+_NOISE_DRAWS = 200
+
+
+def step_scores(
+    trainer: Trainer,
+    hyperparameters: Hyperparameters,
+    optimiser: Optimiser,
+    canaries: Canaries,
+    coins: NDArray[np.bool_],
+    report: Callable[[int, int], None],
+) -> Array:
+    """[canaries] log-likelihood ratios of heads. `optimiser` is left as it was found.
+
+    Canaries hide each other in a release of few numbers, so they may play in groups, each with
+    the whole plan to itself. A canary is in one group, so it bears no more than the plan's ε.
+    """
+    plan = hyperparameters.plan
+    groups = math.ceil(len(coins) / _group_size(hyperparameters))
+    random = SecretRandom(trainer.config.privacy.insecure_noise_seed, "@steps")
+    scores = np.empty(len(coins))
+    for group in range(groups):
+        which = slice(group, len(coins), groups)
+        members, slots = canaries.some(which), np.arange(len(coins))[which]
+        rows, chosen = members.rows(trainer), members.chosen(coins[which])
+        projection = project(trainer, hyperparameters, optimiser, rows)
+        noise = _noise(projection)
+        gain = _gain(projection, rows, noise)
+        attack = choose_attack(len(slots), _sample_rate(plan), noise)
+        for step in range(plan.steps):
+            drawn = np.isin(slots, plan.batch(step, random))
+            # Only shuffled batches are public.
+            possible = drawn if plan.sampling == "shuffle" else np.ones_like(drawn)
+            if possible.any():
+                released = projection.release(step, present(chosen[drawn])).numpy()
+                heads, tails = members.sides(rows, gain * projection.shares(step).numpy())
+                attack.observe(
+                    possible, (heads - tails)[possible], released - tails[possible].sum(0)
+                )
+            report(group * plan.steps + step + 1, groups * plan.steps)
+        scores[which] = attack.scores()
+    return scores
+
+
+def _noise(projection: Projection) -> float:
+    """Measured on empty batches, since the claimed noise is what is in doubt."""
+    first = projection.release(0, [])
+    if not len(first):
+        return 0.0
+    rest = (projection.release(0, []) for _ in range(_NOISE_DRAWS // len(first)))
+    return torch.cat([first, *rest]).square().mean().sqrt().item()
+
+
+def _gain(projection: Projection, rows: list[int], noise: float) -> float:
+    """How many times their due the rows surely add to a release. It is 1 unless clipping fails."""
+    due = projection.shares(0).sum(0)
+    if not (norm := due.norm().item()):
+        return 1.0
+    return max(((projection.release(0, rows) @ due).item() / norm - 3 * noise) / norm, 1.0)
+
+
+def _sample_rate(plan: SinglePlan) -> float:
+    """That a row which may be in a batch is in it."""
+    return plan.rate if plan.sampling == "poisson" else 1.0
+
+
+def _group_size(hyperparameters: Hyperparameters) -> int:
+    """As many canaries as leave two released numbers for each unknown, or else a few."""
+    plan, numbers, sample_rate = (
+        hyperparameters.plan,
+        hyperparameters.directions,
+        _sample_rate(hyperparameters.plan),
+    )
+    if not numbers:  # a whole gradient
+        return _LARGEST_GROUP
+    size = numbers / sample_rate if sample_rate < 1 else numbers * plan.steps / 2
+    return FEW if size < 3 * FEW else min(round(size), _LARGEST_GROUP)

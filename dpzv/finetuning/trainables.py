@@ -1,0 +1,290 @@
+"""What an optimiser trains: the model itself, or a small head on its cached states."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from dpzv.errors import InputError
+from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange, in_row_order, position_key
+from dpzv.finetuning.config import FinetuneConfig
+from dpzv.finetuning.model import LanguageModel, untie
+from dpzv.finetuning.tokenisation import Batch, Example, digest
+from dpzv.models.prefix import Cut, remembered
+from dpzv.models.tuning import merge_lora
+from dpzv.zeroth.estimators import trainable
+
+Splits = Mapping[str, Sequence[Example]]  # "train", "validation", "test" and "probes"
+Losses = Callable[[], Tensor]  # of a micro-batch's rows, at the current weights
+_Key = tuple[str, int, bool]  # a part, a row of it, and whether its pass is a fixed one
+
+
+class Trainable(Protocol):
+    @property
+    def module(self) -> nn.Module:
+        """What computes the losses."""
+
+    @property
+    def weights(self) -> Mapping[str, Tensor]:
+        """The module's tensors that are tuned."""
+
+    def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
+        """Micro-batches without filler, by rising length. Their shapes follow `rows`."""
+
+    def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
+        """Micro-batches for rows that are to be clipped, as in `FixedShapeBatcher.batches`.
+
+        Filler has no loss and no gradient.
+        """
+
+    def trial_pass(self) -> Losses:
+        """The largest of the training rows' fixed passes, on made-up rows."""
+
+    def outputs(self, split: str) -> Tensor:
+        """In the rows' order: logits [rows, classes], or next-token losses [rows, 1]."""
+
+    def merge(self) -> None:
+        """Leave all that was learnt in the model, as a plain Hugging Face model."""
+
+
+def cache_folder(config: FinetuneConfig) -> Path | None:
+    return Path(config.model.cache_dir) if config.model.cache_dir else None
+
+
+class WholeModel:
+    """With "top-k", the frozen blocks run once for a micro-batch, however many passes follow."""
+
+    def __init__(self, model: LanguageModel, splits: Splits, config: FinetuneConfig) -> None:
+        self.module, self.weights = model.module, trainable(model.module)
+        self._model, self._splits = model, splits
+        self._size = config.micro_batch
+        self._batcher = FixedShapeBatcher(model, config, splits["probes"][-1])
+        self._by_length = not config.first_order
+        top_k = config.chosen_tune == "top-k"
+        self._cut = Cut(model.module, config.model.top_k) if top_k else None
+        self._states: dict[_Key, Tensor] = {}
+        self._room = config.model.cache_megabytes * 10**6
+
+    def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
+        for group in self._model.processor.groups(
+            self._splits[split], rows, self._size, self._by_length
+        ):
+            yield self._packed(split, group, self._model.losses)
+
+    def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
+        for held, batch in self._batcher.batches([self._splits[split][row] for row in rows]):
+            keys = [None if at == FILLER else (split, rows[at], True) for at in held]
+            yield held, self._bind(keys, batch, self._model.losses)
+
+    def trial_pass(self) -> Losses:
+        batch = self._batcher.trial(self._splits["train"])
+        return self._bind([None] * len(batch.weights), batch, self._model.losses)
+
+    @torch.no_grad()
+    def outputs(self, split: str) -> Tensor:
+        model, examples = self._model, self._splits[split]
+
+        def output(batch: Batch) -> Tensor:
+            if model.task == "next-token":
+                return model.losses(batch)[:, None]
+            return model.classify(batch)[0]
+
+        groups = list(model.processor.groups(examples, range(len(examples)), self._size, True))
+        values = torch.cat([self._packed(split, group, output)() for group in groups])
+        return in_row_order(values, groups)
+
+    def merge(self) -> None:
+        merge_lora(self.module.base_model)
+
+    def _packed(self, split: str, rows: list[int], run: Callable[[Batch], Tensor]) -> Losses:
+        batch = self._model.batch([self._splits[split][row] for row in rows])
+        return self._bind([(split, row, False) for row in rows], batch, run)
+
+    def _bind(
+        self, keys: Sequence[_Key | None], batch: Batch, run: Callable[[Batch], Tensor]
+    ) -> Losses:
+        if self._cut is None:
+            return partial(run, batch)
+        return partial(self._cut.rest, self._prefix(keys, batch), partial(run, batch))
+
+    def _prefix(self, keys: Sequence[_Key | None], batch: Batch) -> Tensor:
+        """[rows, tokens, width], zero at padding. A row's states are kept while there is room.
+
+        One new row has the whole batch run, since a smaller one would round differently.
+        """
+        assert self._cut is not None
+        mask = batch.inputs["attention_mask"]
+        kept = {at: self._states[key] for at, key in enumerate(keys) if key and key in self._states}
+        if kept and len(kept) == sum(key is not None for key in keys):
+            some = next(iter(kept.values()))
+            states = some.new_zeros(*mask.shape, some.shape[1])
+            for at, own in kept.items():
+                states[at, : len(own)] = own
+            return states
+        states = self._cut.prefix(partial(self._model.logits, batch))
+        for key, padded, length in zip(keys, states, mask.sum(1).tolist(), strict=True):
+            if key and key not in self._states and padded[:length].nbytes <= self._room:
+                self._states[key] = padded[:length].clone()
+                self._room -= padded[:length].nbytes
+        return states.masked_fill(mask[:, :, None] == 0, 0).contiguous()
+
+
+# The size of the states' common part, beside a spread of 1. It plays the part of a bias.
+_COMMON = 0.3
+_BLOCK_ROWS = 128  # cached rows in one product
+
+
+class Offset(nn.Module):
+    """What is added to the pretrained logits. Its input rows are [features, logits, label]."""
+
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.linear = nn.utils.skip_init(nn.Linear, width, classes, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        self._sizes = [width, classes, 1]
+
+    def logits(self, rows: Tensor) -> Tensor:
+        features, pretrained, _ = rows.split(self._sizes, dim=1)
+        return torch.add(pretrained, self.linear(features))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """The losses [rows]."""
+        logits = self.logits(rows)
+        return logits.logsumexp(1) - logits.gather(1, rows[:, -1:].long())[:, 0]
+
+    @torch.no_grad()
+    def slopes(self, rows: Tensor, signs: Tensor, smoothing: float) -> Tensor:
+        """[rows, K]: (loss₊ − loss₋) / 2λ along `signs` [K, classes, width].
+
+        The logits are linear in the weights, so one product serves both sides of all directions.
+        """
+        features, _, labels = rows.split(self._sizes, dim=1)
+        shifts, centre = signs.flatten(0, 1) @ features.T, self.logits(rows).T
+        shifts = shifts.view(len(signs), -1, len(rows))
+        plus, minus = (torch.add(centre, shifts, alpha=side * smoothing) for side in (1, -1))
+        own = shifts.gather(1, labels.T.long().expand(len(signs), -1, -1))[:, 0]
+        return ((plus.logsumexp(1) - minus.logsumexp(1)) / (2 * smoothing) - own).T
+
+
+class CachedHead:
+    """A model's states share one large common part, which would use up the clip norm.
+
+    So they are shrunk along it. The direction and the scale come from public rows and cost no ε,
+    and since the map is linear, it folds into the last layer.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        splits: Splits,
+        config: FinetuneConfig,
+        identity: str,
+        report: Callable[[int, int], None],
+    ) -> None:
+        self._model, self._splits, self._config = model, splits, config
+        classes, done = len(model.label_rows), 0
+        batcher = FixedShapeBatcher(model, config, splits["probes"][-1])
+        batchers = {"train": batcher} if config.clips else {}
+        self._keys = {split: list(map(position_key, rows)) for split, rows in splits.items()}
+
+        def count(rows: int) -> None:
+            nonlocal done
+            done += rows
+            report(done, sum(map(len, splits.values())))
+
+        passed = {
+            split: remembered(
+                cache_folder(config),
+                ("states", identity, digest(examples, labels=False), str(batchers.get(split))),
+                partial(self._pass, split, batchers.get(split), count),
+            )
+            for split, examples in splits.items()
+            if examples
+        }
+        logits, states = passed["probes"][:, :classes], passed["probes"][:, classes:]
+        self._require_linear(logits, states)
+        centre = states.mean(0)
+        self._spread = (states - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
+        self._common = nn.functional.normalize(centre, dim=0)
+        self._removed = (1 - _COMMON * self._spread / centre.norm()).clamp(min=0)
+        self._rows = {}
+        for split, values in passed.items():
+            labels = torch.tensor([[example.label] for example in splits[split]])
+            groups = arrange(self._keys[split], _BLOCK_ROWS)
+            shrunk = torch.cat([self._shrunk(values[group, classes:]) for group in groups])
+            pieces = in_row_order(shrunk, groups), values[:, :classes], labels
+            self._rows[split] = torch.cat(pieces, dim=1).to(model.device)
+        self.module = Offset(states.shape[1], classes).to(model.device)
+        self.weights = trainable(self.module)
+
+    def blocks(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
+        """The inputs for `rows`, as in `FixedShapeBatcher.batches`. Filler is all zeros."""
+        keys, device = self._keys[split], self._model.device
+        numbers = torch.tensor(rows, dtype=torch.long, device=device)
+        for group in arrange([keys[row] for row in rows], _BLOCK_ROWS):
+            held = torch.tensor(group, device=device)
+            yield group, self._rows[split][numbers[held]].masked_fill_(held[:, None] == FILLER, 0)
+
+    def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
+        if rows:
+            yield partial(self.module, self._rows[split][list(rows)])
+
+    def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
+        for held, block in self.blocks(split, rows):
+            yield held, partial(self._losses, block, block.new_tensor(held) != FILLER)
+
+    def trial_pass(self) -> Losses:
+        return next(self.fixed_passes("probes", range(len(self._splits["probes"]))))[1]
+
+    @torch.no_grad()
+    def outputs(self, split: str) -> Tensor:
+        return self.module.logits(self._rows[split]).cpu()
+
+    @torch.no_grad()
+    def merge(self) -> None:
+        model, offset = self._model, self.module.linear.weight.cpu()
+        if model.task == "prompt":
+            untie(model.module)
+        model.output_layer.weight.data = model.output_layer.weight.data.float()
+        # What all classes share is noise, and would move the label words against the other words.
+        change = self._shrunk(offset - offset.mean(0)).to(model.device)
+        model.output_layer.weight.index_add_(0, model.label_rows, change)
+
+    def _losses(self, block: Tensor, real: Tensor) -> Tensor:
+        return torch.mul(self.module(block), real)
+
+    def _shrunk(self, vectors: Tensor) -> Tensor:
+        """The map is symmetric, so it serves both states and weights [n, width]."""
+        along = (vectors @ self._common)[:, None] * self._common
+        return torch.div(vectors - self._removed * along, self._spread)
+
+    @torch.no_grad()
+    def _pass(
+        self, split: str, batcher: FixedShapeBatcher | None, count: Callable[[int], None]
+    ) -> Tensor:
+        """[rows, classes + width]: the pretrained logits, and the states."""
+        model, examples, size = self._model, self._splits[split], self._config.micro_batch
+        packed = (
+            (group, model.batch([examples[row] for row in group]))
+            for group in model.processor.groups(examples, range(len(examples)), size, True)
+        )
+        groups, values = [], []
+        for group, batch in batcher.batches(examples) if batcher else packed:
+            groups.append(group)
+            values.append(torch.cat(model.classify(batch), dim=1))
+            count(len(group) - group.count(FILLER))
+        return in_row_order(torch.cat(values), groups)
+
+    def _require_linear(self, logits: Tensor, states: Tensor) -> None:
+        last, rows = self._model.output_layer, self._model.label_rows
+        linear = states @ last.weight[rows].float().cpu().T
+        if last.bias is not None:
+            linear += last.bias[rows].cpu()
+        if not torch.allclose(logits, linear, rtol=1e-3, atol=1e-2):
+            raise InputError(
+                f"{type(self._model.module).__name__} rescales its logits after the last layer, "
+                'so model.tune cannot be "head"'
+            )
