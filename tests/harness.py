@@ -10,9 +10,9 @@ from federations import CONFIG, make_frames
 
 from dpzv.config import build_config
 from dpzv.privacy.schedule import fingerprint
+from dpzv.transport.codec import Traffic
 from dpzv.transport.memory import exchange
 from dpzv.transport.messages import Message
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical.in_memory import open_parties
 from dpzv.vertical.inputs import InMemoryInputs
 from simulations.tune import no_refit

@@ -9,7 +9,7 @@ from dpzv.benchmarks.runs import Bench, Cell, table
 from dpzv.config import SERVER
 
 _IDLE = "import {}; from dpzv.runs.process import peak_memory; print(peak_memory())"
-_CLIENT_IMPORTS = "dpzv.vertical.deployment, dpzv.vertical.client, dpzv.transport.dialer"
+_CLIENT_IMPORTS = "dpzv.vertical.deployment, dpzv.vertical.client, dpzv.transport.grpc_client"
 _SERVER_IMPORTS = "dpzv.vertical.deployment, dpzv.vertical.server, dpzv.vertical.serve"
 
 

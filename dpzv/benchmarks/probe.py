@@ -106,7 +106,7 @@ def _import_all(config: Config, client: str) -> None:
         modules += ["transformers.models.auto.tokenization_auto"] * text
     elif section.encoder != "cnn":
         modules.append("torchvision.models")
-    for module in ("dpzv.transport.dialer", *modules):
+    for module in ("dpzv.transport.grpc_client", *modules):
         importlib.import_module(module)
     if section.tune == "lora":
         import_extra("peft")

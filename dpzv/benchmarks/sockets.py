@@ -11,7 +11,7 @@ from pathlib import Path
 
 from dpzv.config import Config
 from dpzv.transport.channel import Address
-from dpzv.transport.dialer import dial
+from dpzv.transport.grpc_client import run_client
 from dpzv.transport.messages import Caller, Conversation
 from dpzv.vertical import serve
 from dpzv.vertical.in_memory import open_parties
@@ -38,15 +38,23 @@ def count_on_sockets(config: Config, out: Path) -> tuple[tuple[int, int], tuple[
     with (
         open_parties(config, out) as (run, clients),
         ThreadPoolExecutor(len(names)) as pool,
-        serve.listening(run, names, run.traffic, Address("127.0.0.1", 0), None) as hub,
+        serve.listening(run, names, run.traffic, Address("127.0.0.1", 0), None) as listener,
     ):
-        port = hub.address.port
+        port = listener.address.port
         barrier = threading.Barrier(len(names), lambda: kernel.append(_received(port)), timeout)
         dialling = [
-            pool.submit(dial, _Staying(client, barrier), hub.address, None, 5, False, lambda: False)
+            pool.submit(
+                run_client,
+                _Staying(client, barrier),
+                listener.address,
+                None,
+                5,
+                False,
+                lambda: False,
+            )
             for client in clients
         ]
-        serve.wait_for_clients(hub, run.server, timeout)
+        serve.wait_for_clients(listener, run.server, timeout)
         for client in dialling:
             client.result(timeout)
     up, down = (

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from dpzv.errors import InputError
+from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import Message, Refusal
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical.deployment import Endpoint
 from dpzv.vertical.serve import listening
 

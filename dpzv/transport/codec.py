@@ -1,9 +1,10 @@
-"""Messages to frames and back."""
+"""Messages to frames and back, and counts of their bytes."""
 
 import json
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from google.protobuf.message import DecodeError
@@ -20,6 +21,8 @@ WAIT_NOTICE = wire.Frame(kind="wait").SerializeToString()
 
 FRAME_DATA = 2**20
 _FRAME_HEADER = 16  # at most, around the data of a frame that holds nothing else
+# gRPC puts a flag and a length before each frame. HTTP/2, TLS and TCP add more, uncounted.
+_PREFIX = 5
 _MOST_FIELD_CHARACTERS = 2**20
 _NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 _MOST_TENSORS = _MOST_DIMENSIONS = 4
@@ -188,3 +191,34 @@ def _unpack(
         return rows.float().mul_(scales[:, None]).view(shape)
     values = read(start, _TYPES[encoding], entries).view(shape)
     return values if integral else values.float()
+
+
+class Traffic:
+    """The codec as the server uses it, with the bytes counted by client and kind of message."""
+
+    def __init__(self) -> None:
+        self.up: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self.down: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def read(
+        self, first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]
+    ) -> tuple[Message, int]:
+        """A request and its size, which `answer` books."""
+        sizes = [len(first) + _PREFIX]
+
+        def counted() -> Iterator[bytes]:
+            for frame in rest:
+                sizes.append(len(frame) + _PREFIX)
+                yield frame
+
+        return decode(first, counted(), limit), sum(sizes)
+
+    def answer(self, client: str, request_size: int, message: Message) -> list[bytes]:
+        frames = encode(message)
+        self.up[client][message.kind] += request_size
+        self.down[client][message.kind] += _wire_size(frames)
+        return frames
+
+
+def _wire_size(frames: Iterable[bytes]) -> int:
+    return sum(len(frame) + _PREFIX for frame in frames)

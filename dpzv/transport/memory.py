@@ -5,8 +5,8 @@ from functools import partial
 
 from dpzv.errors import RunError
 from dpzv.transport import codec
+from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import Caller, Service
-from dpzv.transport.traffic import Traffic
 
 
 def exchange(

@@ -10,9 +10,9 @@ from dpzv.data import encoding
 from dpzv.data.dataset import MAIN, PartyDataset, Preprocessing
 from dpzv.runs.budget import require_room
 from dpzv.runs.usage import party_device
-from dpzv.transport.dialer import dial
+from dpzv.transport.codec import Traffic
+from dpzv.transport.grpc_client import run_client
 from dpzv.transport.memory import exchange
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical import serve
 from dpzv.vertical.backbones import BackboneDataset
 from dpzv.vertical.client import make_client
@@ -54,8 +54,8 @@ def check_alone(config: Config, party: str) -> dict[str, Any]:
 def check_as_server(config: Config, endpoint: Endpoint) -> dict[str, Any]:
     server = _checking_server(config, InMemoryInputs(), local=False)
     names = config.client_names
-    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as hub:
-        serve.wait_for_clients(hub, server, config.network.timeout)
+    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as listener:
+        serve.wait_for_clients(listener, server, config.network.timeout)
     return _server_findings(config, InMemoryInputs(), server)
 
 
@@ -63,7 +63,7 @@ def check_as_client(config: Config, name: str, endpoint: Endpoint) -> dict[str, 
     require_client(config, name)
     client = make_client(config, name, InMemoryInputs(), False, None, dry=True)
     timeout = config.network.timeout
-    dial(
+    run_client(
         client, endpoint.address, endpoint.identity, timeout, False, lambda: bool(client.enrolment)
     )
     return _client_findings(client)

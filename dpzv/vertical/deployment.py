@@ -50,17 +50,19 @@ def serve(
         names, timeout = config.client_names, config.network.timeout
         with (
             ServerRun(config, folder, InMemoryInputs(), local, report) as run,
-            hosting.listening(run, names, run.traffic, endpoint.address, endpoint.identity) as hub,
+            hosting.listening(
+                run, names, run.traffic, endpoint.address, endpoint.identity
+            ) as listener,
         ):
 
             def tick() -> None:
                 watch()
                 run.tick()
 
-            announce(hub.address)
-            hosting.wait_for_clients(hub, run.server, timeout, tick, run.server.go_on_without)
-            hosting.linger(run.staying, timeout)
-            hub.stop()  # how long the refit takes depends on the labels
+            announce(listener.address)
+            hosting.wait_for_clients(listener, run.server, timeout, tick, run.server.go_on_without)
+            hosting.drain(run.staying, timeout)
+            listener.stop()  # how long the refit takes depends on the labels
             return run.finish()
 
 
@@ -75,7 +77,7 @@ def join(
     """Run a client to the end. A callable `endpoint` is asked once the client's data is loaded."""
     require_client(config, name)
     with Folder(out, name, resume) as folder:
-        from dpzv.transport.dialer import dial
+        from dpzv.transport.grpc_client import run_client
         from dpzv.vertical.client import ClientRun
         from dpzv.vertical.inputs import InMemoryInputs
 
@@ -86,7 +88,9 @@ def join(
                     endpoint() if callable(endpoint) else endpoint,
                     config.network.timeout,
                 )
-                dial(run.client, where.address, where.identity, timeout, resume, lambda: run.done)
+                run_client(
+                    run.client, where.address, where.identity, timeout, resume, lambda: run.done
+                )
     logging.getLogger(f"dpzv.{name}").info("finished; the encoder is in %s", folder.path)
 
 

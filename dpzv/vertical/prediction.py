@@ -22,9 +22,9 @@ from dpzv.models.refit import Refit, apply_in_chunks
 from dpzv.runs.directory import Folder, PartyFiles
 from dpzv.runs.outputs import ScoreFiles
 from dpzv.runs.usage import party_device
-from dpzv.transport.dialer import dial
+from dpzv.transport.codec import Traffic
+from dpzv.transport.grpc_client import run_client
 from dpzv.transport.messages import PREDICT
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical import serve
 from dpzv.vertical.client import ENCODER_FILE, encoder_spec, open_upload_noise, require_same_run
 from dpzv.vertical.deployment import Endpoint, require_client
@@ -228,9 +228,9 @@ def predict_as_server(
     settings, timeout = matching_setting(config, False), config.network.timeout
     server = PredictionServer(part.setup.terms.run, part.widths, settings, matching)
     names = server.clients
-    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as hub:
-        serve.wait_for_clients(hub, server, timeout)
-        serve.linger(lambda: [name for name in names if name not in server.left], timeout)
+    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as listener:
+        serve.wait_for_clients(listener, server, timeout)
+        serve.drain(lambda: [name for name in names if name not in server.left], timeout)
     own, missing = own[table.locate(server.keys)], _missing(table.keys, server.overlaps)
     return part.score([table], server.keys, own, server.embeddings, missing)
 
@@ -249,7 +249,7 @@ def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint
             lambda keys: part.release(part.embed(keys)),
         )
         timeout = config.network.timeout
-        dial(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
+        run_client(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
     common = set(client.common)
     part.log.info("%s rows were scored; only the server has the scores", len(common))
     if unscored := [key for key in table.keys if key not in common]:

@@ -14,8 +14,8 @@ from dpzv.models.refit import apply_in_chunks, fit_refit
 from dpzv.privacy.releases import Releases
 from dpzv.runs.directory import PartyFiles
 from dpzv.runs.usage import Usage, measure_usage
+from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import PURPOSES
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical.open.guarantee import guarantee, reveals_columns
 from dpzv.vertical.open.server import Trainer
 from dpzv.vertical.open.spec import HEAD, ServerSpec

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 
 from dpzv.errors import InputError, RunError
 from dpzv.transport.channel import Address
-from dpzv.transport.hub import Hub
+from dpzv.transport.codec import Traffic
+from dpzv.transport.grpc_server import GrpcServer
 from dpzv.transport.messages import Service
 from dpzv.transport.tls import Identity
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical.handshake import Handshake
 from dpzv.vertical.matching import OverlapError
 
 log = logging.getLogger("dpzv.server")
 
 _POLL_SECONDS = 0.05
-_LINGER_SECONDS = 20.0
+_DRAIN_SECONDS = 20.0
 
 
 class ClientGone(RunError):
@@ -31,13 +31,13 @@ def listening(
     traffic: Traffic,
     address: Address,
     identity: Identity | None,
-) -> Iterator[Hub]:
+) -> Iterator[GrpcServer]:
     """On a failure, clients hear public facts or a fixed text, never the error's own."""
-    hub, reason = Hub(service, clients, traffic, address, identity), None
+    grpc_server, reason = GrpcServer(service, clients, traffic, address, identity), None
     try:
         mode = f"with mutual TLS, as {identity.names}" if identity else "WITHOUT encryption"
-        log.info("listening on %s %s, for %s", hub.address, mode, ", ".join(clients))
-        yield hub
+        log.info("listening on %s %s, for %s", grpc_server.address, mode, ", ".join(clients))
+        yield grpc_server
     except OverlapError as error:
         reason = error.public
         raise
@@ -48,11 +48,11 @@ def listening(
         reason = "it cannot go on as it is set up, and its own log says why"
         raise
     finally:
-        hub.stop(reason)
+        grpc_server.stop(reason)
 
 
 def wait_for_clients(
-    hub: Hub,
+    grpc_server: GrpcServer,
     handshake: Handshake,
     timeout: float,
     tick: Callable[[], None] = lambda: None,
@@ -60,15 +60,15 @@ def wait_for_clients(
 ) -> None:
     """Return once no client is awaited. One without progress for `timeout` seconds is gone."""
     while True:
-        with hub.lock:
-            if hub.failure is not None:
-                raise hub.failure
+        with grpc_server.lock:
+            if grpc_server.failure is not None:
+                raise grpc_server.failure
             if not (awaited := handshake.awaited()):
                 return
             for client in awaited:
-                if hub.silence(client) <= timeout:
+                if grpc_server.stalled_for(client) <= timeout:
                     continue
-                deadline = hub.deadlines[client]
+                deadline = grpc_server.deadlines[client]
                 fault = "made no progress" if deadline.heard else "not been heard from"
                 why = f"client {client!r} has {fault} for {timeout:g} s (network.timeout)"
                 if not go_on_without(client):
@@ -76,13 +76,13 @@ def wait_for_clients(
                     raise ClientGone(f"{why}. Once it is back, start every party {again}.")
                 deadline.expired = True
                 log.warning("%s. The others go on with its last embeddings.", why)
-                hub.lock.notify_all()
+                grpc_server.lock.notify_all()
             tick()
         time.sleep(_POLL_SECONDS)
 
 
-def linger(staying: Callable[[], Sequence[str]], timeout: float) -> None:
+def drain(staying: Callable[[], Sequence[str]], timeout: float) -> None:
     """Give a client whose last answer was lost a chance to ask again."""
-    deadline = time.monotonic() + min(timeout, _LINGER_SECONDS)
+    deadline = time.monotonic() + min(timeout, _DRAIN_SECONDS)
     while staying() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)

@@ -26,8 +26,8 @@ from dpzv.runs.budget import lifetime_account, require_apart, require_room
 from dpzv.runs.directory import CHECKPOINT_FILE, CONFIG_FILE, METRICS_FILE, Folder
 from dpzv.runs.progress import CheckpointTimer, Progress
 from dpzv.runs.usage import party_device
+from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import BYE, FILL, FINAL, Message
-from dpzv.transport.traffic import Traffic
 from dpzv.vertical import result
 from dpzv.vertical.inputs import InMemoryInputs, open_server
 from dpzv.vertical.open.head import build_head

@@ -3,10 +3,10 @@
 from contextlib import contextmanager
 
 from dpzv.transport.channel import Address
-from dpzv.transport.dialer import dial
-from dpzv.transport.hub import Hub
+from dpzv.transport.codec import Traffic
+from dpzv.transport.grpc_client import run_client
+from dpzv.transport.grpc_server import GrpcServer
 from dpzv.transport.messages import Message
-from dpzv.transport.traffic import Traffic
 
 ANY_PORT = Address("127.0.0.1", 0)
 
@@ -40,14 +40,14 @@ class Asker:
 
 @contextmanager
 def serving(service, identity=None, address=ANY_PORT):
-    hub = Hub(service, ["bank", "telecom"], Traffic(), address, identity)
+    grpc_server = GrpcServer(service, ["bank", "telecom"], Traffic(), address, identity)
     try:
-        yield hub
+        yield grpc_server
     finally:
-        hub.stop()
+        grpc_server.stop()
 
 
 def call(address, *requests, name="bank", identity=None, timeout=60, returning=False):
     asker = Asker(name, *requests)
-    dial(asker, address, identity, timeout, returning, lambda: False)
+    run_client(asker, address, identity, timeout, returning, lambda: False)
     return asker.answers

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpzv.transport import codec, wire_pb2
+from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import Message, ProtocolError, as_octets
-from dpzv.transport.traffic import Traffic
 
 
 def decode(frames, limit=10**9):

@@ -18,11 +18,11 @@ from threads import DEADLINE, background, until
 from transport.echo import Echo, call, serving
 
 from dpzv.errors import RunError
-from dpzv.transport import codec, dialer, wire_pb2
+from dpzv.transport import codec, grpc_client, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
 from dpzv.transport.deadlines import Deadline
-from dpzv.transport.dialer import Stream
-from dpzv.transport.hub import Hub
+from dpzv.transport.grpc_client import Stream
+from dpzv.transport.grpc_server import GrpcServer
 from dpzv.transport.messages import Message, ProtocolError
 from dpzv.vertical.serve import ClientGone, wait_for_clients
 
@@ -131,7 +131,7 @@ def test_a_client_hears_why_the_run_ended_in_the_middle_of_an_upload():
 def clock(monkeypatch):
     """The server's clock, which only the test moves."""
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(Hub, "_clock", lambda server: clock.now)
+    monkeypatch.setattr(GrpcServer, "_clock", lambda server: clock.now)
     return clock
 
 
@@ -143,7 +143,7 @@ def test_a_client_that_computes_for_long_stays_while_its_reports_advance(clock, 
         stream.ask(HELLO, lambda kind: 0)
         for step in steps:
             clock.now += 60
-            waits.append(server.silence("bank"))
+            waits.append(server.stalled_for("bank"))
             stream.ask(Message("progress", step), lambda kind: 0)
         stream.close()
     assert max(waits) // 60 == minutes
@@ -156,7 +156,7 @@ def test_hundreds_of_megabytes_on_a_slow_link_are_no_stall(clock, monkeypatch):
 
     def a_second_for_each_frame(frame):
         clock.now += 1
-        waits.append(server.silence("bank"))
+        waits.append(server.stalled_for("bank"))
         return parse(frame)
 
     monkeypatch.setattr(codec, "_parse", a_second_for_each_frame)
@@ -200,7 +200,7 @@ class Gate(Echo):
 def test_a_client_waits_for_as_long_as_a_slower_one_makes_progress(
     monkeypatch, understands_notices
 ):
-    monkeypatch.setattr("dpzv.transport.hub._NOTICE_SECONDS", 0.0)
+    monkeypatch.setattr("dpzv.transport.grpc_server._NOTICE_SECONDS", 0.0)
     service = Gate()
     with serving(service) as server:
         slow = Stream(server.address, "telecom", None, DEADLINE)
@@ -220,16 +220,16 @@ def test_a_client_waits_for_as_long_as_a_slower_one_makes_progress(
                 send(codec.encode(HELLO)[0])
                 until(lambda: service.heard)
                 slow.ask(HELLO, lambda kind: 0)
-                before = server.silence("bank")
+                before = server.stalled_for("bank")
                 time.sleep(0.6)
-                assert server.silence("bank") < before + 0.5  # it stands still during the wait
+                assert server.stalled_for("bank") < before + 0.5  # it stands still during the wait
                 slow.ask(Message("bye"), lambda kind: 0)
                 assert next(answers) == codec.encode(HELLO)[0]
         slow.close()
 
 
 def test_a_server_that_is_up_and_never_answers_is_given_up_with_the_true_time(monkeypatch):
-    monkeypatch.setattr(dialer, "_patience", lambda timeout: 0.5)
+    monkeypatch.setattr(grpc_client, "_answer_timeout", lambda timeout: 0.5)
     with serving(Gate()) as server:
         started = time.monotonic()
         with pytest.raises(RunError, match="'bank' has had no answer for") as caught:
@@ -278,7 +278,7 @@ def test_a_client_outwaits_a_busy_server_and_gives_up_on_a_paused_one():
             address = Address("127.0.0.1", int(server.stdout.readline()))
             caller = SimpleNamespace(name="bank", limit=lambda kind: 0, converse=converse)
             with pytest.raises(RunError, match="does not respond, as if paused") as caught:
-                dialer.dial(caller, address, None, 0.5, False, lambda: False)
+                grpc_client.run_client(caller, address, None, 0.5, False, lambda: False)
         finally:
             server.kill()
     assert len(moments) == 1

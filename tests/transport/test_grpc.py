@@ -10,9 +10,9 @@ from threads import DEADLINE, Relay, background, until
 from transport.echo import Echo, call, serving
 
 from dpzv.errors import InputError, RunError
-from dpzv.transport import codec, hub, wire_pb2
+from dpzv.transport import codec, grpc_server, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
-from dpzv.transport.dialer import LinkLost, NameInUse, ServerStopped, Stream
+from dpzv.transport.grpc_client import LinkLost, NameInUse, ServerStopped, Stream
 from dpzv.transport.messages import Message, ProtocolError
 from simulations.federation import LOOPBACK, free_port
 
@@ -138,7 +138,7 @@ def test_a_stream_ends_if_no_answer_ever_comes():
     service = Echo()
     service.handle = lambda client, message: None
     with serving(service) as server:
-        stream = Stream(server.address, "bank", None, patience=0.3)
+        stream = Stream(server.address, "bank", None, answer_timeout=0.3)
         with pytest.raises(LinkLost):
             stream.ask(HELLO, nothing)
         stream.close()
@@ -146,8 +146,8 @@ def test_a_stream_ends_if_no_answer_ever_comes():
 
 @pytest.mark.slow
 def test_a_link_survives_idling_and_a_long_step_under_frequent_pings(monkeypatch):
-    often = {**dict(hub.KEEPALIVE), "grpc.keepalive_time_ms": 100}
-    for module in "hub", "dialer":
+    often = {**dict(grpc_server.KEEPALIVE), "grpc.keepalive_time_ms": 100}
+    for module in "grpc_server", "grpc_client":
         monkeypatch.setattr(f"dpzv.transport.{module}.KEEPALIVE", tuple(often.items()))
     service = Echo()
     service.handle = lambda client, message: time.sleep(1.5 * message.step) or message
@@ -166,7 +166,7 @@ def test_time_that_the_server_spends_busy_is_not_a_clients_silence():
     start = time.monotonic()
     with serving(service) as server:
         call(server.address)
-        assert server.silence("telecom") <= time.monotonic() - start - 1.2
+        assert server.stalled_for("telecom") <= time.monotonic() - start - 1.2
 
 
 @pytest.mark.parametrize("place", ["limit", "handle", "encode"])

@@ -8,7 +8,7 @@ from threads import DEADLINE, Relay, die_after, finish, until
 
 from dpzv.errors import InputError, RunError
 from dpzv.runs.process import Interrupted
-from dpzv.transport.hub import Hub
+from dpzv.transport.grpc_server import GrpcServer
 from dpzv.vertical.open.server import Trainer
 from dpzv.vertical.server import ServerRun
 
@@ -29,13 +29,13 @@ def applied(parties, client):
 def lose_bank(parties, monkeypatch):
     """Start a run in which the bank leaves after three steps, and its deadline then passes."""
     die_after(monkeypatch, "bank", 3)
-    gone, silence = threading.Event(), Hub.silence
+    gone, stalled_for = threading.Event(), GrpcServer.stalled_for
 
     # The deadline is short, so on a busy machine it must not count for a client that is only slow.
-    def silence_once_gone(hub, client):
-        return silence(hub, client) if gone.is_set() and client == "bank" else 0.0
+    def stalled_once_gone(grpc_server, client):
+        return stalled_for(grpc_server, client) if gone.is_set() and client == "bank" else 0.0
 
-    monkeypatch.setattr(Hub, "silence", silence_once_gone)
+    monkeypatch.setattr(GrpcServer, "stalled_for", stalled_once_gone)
 
     def start(on_lost):
         parties.settings |= {"network.on_lost": on_lost, "train.max_staleness": 1}
@@ -99,7 +99,7 @@ def test_a_client_that_was_given_up_may_rejoin(parties, lose_bank, monkeypatch):
     die_after(monkeypatch, "telecom", 9)
     server, telecom = lose_bank("continue")
     assert isinstance(telecom.exception(DEADLINE), Interrupted)
-    monkeypatch.setattr(Hub, "silence", lambda hub, client: 0.0)
+    monkeypatch.setattr(GrpcServer, "stalled_for", lambda grpc_server, client: 0.0)
     bank = parties.join("bank", resume=True)
     until(lambda: len(applied(parties, "bank")) > 3)
     result = finish(server, bank, parties.join("telecom", resume=True))

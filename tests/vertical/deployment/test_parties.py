@@ -9,7 +9,7 @@ from threads import DEADLINE, Relay, finish, until
 
 from dpzv.cli import app
 from dpzv.errors import InputError
-from dpzv.transport.dialer import Stream
+from dpzv.transport.grpc_client import Stream
 from dpzv.transport.messages import Message
 
 CLIENTS = "bank", "telecom"

@@ -20,7 +20,7 @@ from dpzv.transport.tls import Identity, diagnose
 
 import grpc  # isort: skip  (after `channel`, which quietens it)
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 2.0
 _LONGEST_REASON = 600
 _PROBE_INTERVAL = 10.0
 _SHORTEST_PROBE, _LONGEST_PROBE = 3.0, 20.0
@@ -48,7 +48,7 @@ class Stream:
     """One connection, which has two deadlines while an answer is due.
 
     It ends once the server's process has shown no sign of life for `timeout` seconds, or once
-    nothing has moved for `patience` seconds. `progress` is what earlier connections achieved.
+    nothing has moved for `answer_timeout` seconds. `progress` is what earlier connections achieved.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class Stream:
         address: Address,
         name: str,
         identity: Identity | None,
-        patience: float,
+        answer_timeout: float,
         timeout: float = math.inf,
         progress: Progress | None = None,
     ) -> None:
@@ -68,13 +68,13 @@ class Stream:
         self._outbox: queue.SimpleQueue[list[bytes] | None] = queue.SimpleQueue()
         self._moved = self._probed = time.monotonic()
         self._asking = False
-        self._overdue: LinkLost | None = None
+        self._timeout_error: LinkLost | None = None
         method = self._channel.stream_stream(f"/{codec.SERVICE}/{codec.METHOD}")
         requests = (self._timed("up", iter(frames)) for frames in iter(self._outbox.get, None))
         metadata = [(NAME_KEY, name), (NOTICES_KEY, "1")]
         self._call = method(chain.from_iterable(requests), metadata=metadata)
         self._closed = threading.Event()
-        threading.Thread(target=self._watch, args=(patience,), daemon=True).start()
+        threading.Thread(target=self._watch, args=(answer_timeout,), daemon=True).start()
 
     @property
     def silence(self) -> float:
@@ -92,7 +92,7 @@ class Stream:
         except StopIteration:
             raise LinkLost("the server closed the stream") from None
         except grpc.RpcError as error:
-            raise self._overdue or _translate(error) from None
+            raise self._timeout_error or _translate(error) from None
         finally:
             self._asking = False
         if (answer.kind, answer.step) != (request.kind, request.step):
@@ -105,14 +105,14 @@ class Stream:
         self._outbox.put(None)
         self._channel.close()
 
-    def _watch(self, patience: float) -> None:
-        while self._overdue is None:
-            if self._closed.wait(min(patience / 4, 0.25)):
+    def _watch(self, answer_timeout: float) -> None:
+        while self._timeout_error is None:
+            if self._closed.wait(min(answer_timeout / 4, 0.25)):
                 return
             if not self._asking:
                 continue
-            if (waited := time.monotonic() - self._moved) > patience:
-                self._overdue = NoAnswer(f"has had no answer for {waited:.1f} s")
+            if (waited := time.monotonic() - self._moved) > answer_timeout:
+                self._timeout_error = NoAnswer(f"has had no answer for {waited:.1f} s")
             elif self.silence > min(self.timeout / 2, _PROBE_INTERVAL):
                 self._probe()
         self._call.cancel()
@@ -131,7 +131,7 @@ class Stream:
             except grpc.FutureTimeoutError:
                 ready.cancel()
                 if self._asking and self.silence > self.timeout:
-                    self._overdue = LinkLost("it does not respond, as if paused or cut off")
+                    self._timeout_error = LinkLost("it does not respond, as if paused or cut off")
             time.sleep(0.3)  # gRPC's watcher raises if the channel closes within its 0.2 s poll
 
     def _timed(self, direction: Direction, frames: Iterator[bytes]) -> Iterator[bytes]:
@@ -145,7 +145,7 @@ class Stream:
             yield frame
 
 
-def dial(
+def run_client(
     caller: Caller,
     address: Address,
     identity: Identity | None,
@@ -160,11 +160,11 @@ def dial(
     """
     log = logging.getLogger(f"dpzv.{caller.name}")
     progress, reached = Progress(), False
-    pause, offline, nameless, suspicion, told = _FIRST_PAUSE, 0.0, 0.0, None, False
+    backoff, offline, name_wait, tls_fault, told = _FIRST_BACKOFF, 0.0, 0.0, None, False
     while True:
         opened, greeted = time.monotonic(), False
         stream = Stream(
-            address, caller.name, identity, _patience(timeout), timeout - offline, progress
+            address, caller.name, identity, _answer_timeout(timeout), timeout - offline, progress
         )
         try:
             conversation = caller.converse()
@@ -188,7 +188,7 @@ def dial(
                 ) from None
             # The server drops a dead link in time. One that outlasts that is another client's.
             if isinstance(error, NameInUse) and (
-                not returning or min(timeout, 2 * DEAD_LINK_SECONDS) < nameless
+                not returning or min(timeout, 2 * DEAD_LINK_SECONDS) < name_wait
             ):
                 raise
             problem = error
@@ -197,22 +197,22 @@ def dial(
         lasted = time.monotonic() - opened
         # Only progress renews the deadline, so a link that always breaks at one place ends.
         if stream.advanced:
-            pause, offline, reached = _FIRST_PAUSE, stream.silence, False
+            backoff, offline, reached = _FIRST_BACKOFF, stream.silence, False
         else:
             offline, reached = offline + lasted, reached or greeted
         ended = time.monotonic()
         if greeted:
-            returning, nameless, suspicion, told = True, 0.0, None, False
+            returning, name_wait, tls_fault, told = True, 0.0, None, False
         elif isinstance(problem, NameInUse):
-            nameless += lasted
+            name_wait += lasted
         elif lasted > min(max(timeout, _SHORTEST_PROBE), DEAD_LINK_SECONDS / 2):
             # A link that hung may have reached the server, which then holds this client's name.
             returning = True
         else:
             # A server that is just dying can mimic a TLS fault once, so it must show twice.
-            earlier, suspicion = suspicion, diagnose(address, identity)
-            if suspicion is not None and suspicion == earlier:
-                raise InputError(f"client {caller.name!r}: {suspicion}")
+            earlier, tls_fault = tls_fault, diagnose(address, identity)
+            if tls_fault is not None and tls_fault == earlier:
+                raise InputError(f"client {caller.name!r}: {tls_fault}")
         if offline > timeout and isinstance(problem, LinkLost):
             raise RunError(
                 f"client {caller.name!r} has not reached the server at {address}"
@@ -224,13 +224,13 @@ def dial(
         if not told:
             log.info("no link to the server at %s; trying for %g s: %s", address, timeout, problem)
         told = True
-        time.sleep(pause * random.uniform(0.5, 1.0))
-        pause, spent = min(2 * pause, _LONGEST_PAUSE), time.monotonic() - ended
+        time.sleep(backoff * random.uniform(0.5, 1.0))
+        backoff, spent = min(2 * backoff, _LONGEST_BACKOFF), time.monotonic() - ended
         offline += spent
-        nameless += spent * isinstance(problem, NameInUse)
+        name_wait += spent * isinstance(problem, NameInUse)
 
 
-def _patience(timeout: float) -> float:
+def _answer_timeout(timeout: float) -> float:
     """How long a server that is up may say nothing.
 
     One without notices may wait `timeout` for each of another client's four opening messages.

@@ -16,10 +16,10 @@ from dpzv.errors import InputError
 from dpzv.text import printable
 from dpzv.transport import codec
 from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, NOTICES_KEY, Address
+from dpzv.transport.codec import Traffic
 from dpzv.transport.deadlines import Deadline
 from dpzv.transport.messages import BYE, Message, ProtocolError, Refusal, Service
 from dpzv.transport.tls import Identity, certificate_names
-from dpzv.transport.traffic import Traffic
 
 import grpc  # isort: skip  (after `channel`, which quietens it)
 from grpc_health.v1 import health, health_pb2  # isort: skip
@@ -30,16 +30,16 @@ _SPARE_THREADS = 8
 _SPARE_CALLS = 16  # pending ones, besides one for each client
 _NOTICE_SECONDS = 1.0
 _GRACE_SECONDS = 1.0
-_TELLING_SECONDS = 5.0  # a client hears why the run ended only when it next asks something
-_VERDICT_SECONDS = 30.0  # for the owner to see a failure, and choose what clients are told
-_DEAF_SECONDS = 1.0
+_ABORT_GRACE_SECONDS = 5.0  # a client hears why the run ended only when it next asks something
+_STOP_REASON_SECONDS = 30.0  # for the owner to see a failure, and choose what clients are told
+_BUSY_SECONDS = 1.0
 
 
 class _Stopped(Exception):
     pass
 
 
-class Hub:
+class GrpcServer:
     """Hold `lock` to touch the service from outside, and notify it after a change.
 
     An error in the service lands in `failure`. Its text may depend on labels, so clients never
@@ -59,7 +59,7 @@ class Hub:
         self._service = service
         self._traffic = traffic
         self._secure = identity is not None
-        self._deaf = 0.0
+        self._busy_seconds = 0.0
         self._stopped_clock: float | None = None
         self.deadlines = {client: Deadline(self._clock) for client in clients}
         self._live: set[str] = set()
@@ -81,7 +81,7 @@ class Hub:
         self.address = Address(address.host, self._bind(address, identity))
         self._server.start()
 
-    def silence(self, client: str) -> float:
+    def stalled_for(self, client: str) -> float:
         """For how many seconds the server has waited for this client to make progress."""
         return self.deadlines[client].elapsed
 
@@ -92,7 +92,7 @@ class Hub:
         self._health.enter_graceful_shutdown()
         with self.lock:  # so no message is being handled once this returns
             self.lock.notify_all()
-        grace = _TELLING_SECONDS if reason else _GRACE_SECONDS
+        grace = _ABORT_GRACE_SECONDS if reason else _GRACE_SECONDS
         self._server.stop(grace).wait(grace + 5.0)
 
     def _bind(self, address: Address, identity: Identity | None) -> int:
@@ -190,7 +190,7 @@ class Hub:
         return True
 
     def _limit(self, client: str, kind: str) -> int:
-        with self._turn(client):
+        with self._locked(client):
             return self._service.limit(client, kind)
 
     def _answer(
@@ -199,7 +199,7 @@ class Hub:
         """Returns the answer's frames. Until then it yields notices of others' progress."""
         fresh, told, told_at = True, None, time.monotonic()
         while True:
-            with self._turn(client):
+            with self._locked(client):
                 if (answer := self._handle(client, message)) is not None:
                     self.deadlines[client].answered(message)
                     self.lock.notify_all()
@@ -230,8 +230,8 @@ class Hub:
             return answer
         finally:
             # Private matching keeps the interpreter for minutes, and no client is heard meanwhile.
-            if (busy := time.monotonic() - started) > _DEAF_SECONDS:
-                self._deaf += busy
+            if (busy := time.monotonic() - started) > _BUSY_SECONDS:
+                self._busy_seconds += busy
             self._stopped_clock = None
             if not waits:  # or a client could hold the run by repeating a costly message
                 deadline.charge(busy)
@@ -240,7 +240,7 @@ class Hub:
         return sum(deadline.renewals for deadline in self.deadlines.values())
 
     @contextmanager
-    def _turn(self, client: str) -> Iterator[None]:
+    def _locked(self, client: str) -> Iterator[None]:
         """Hold the lock for a client, and keep the service's errors from it."""
         with self.deadlines[client].paused():
             with self.lock:
@@ -254,7 +254,7 @@ class Hub:
                     pass
                 except Exception as error:
                     self.failure = error
-            self._stopping.wait(_VERDICT_SECONDS)
+            self._stopping.wait(_STOP_REASON_SECONDS)
             raise _Stopped
 
     def _require_running(self) -> None:
@@ -263,7 +263,7 @@ class Hub:
 
     def _clock(self) -> float:
         stopped = self._stopped_clock
-        return time.monotonic() - self._deaf if stopped is None else stopped
+        return time.monotonic() - self._busy_seconds if stopped is None else stopped
 
 
 class _PendingCalls:
