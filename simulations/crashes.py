@@ -15,10 +15,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 from dpzv import storage
-from dpzv.cli.terminal import say_table
 from dpzv.config import SERVER, load_config
 from dpzv.privacy import accounting
 from dpzv.privacy.plan import Event
+from dpzv.report.terminal import say_table
 from dpzv.vertical.client import make_client
 from dpzv.vertical.inputs import InMemoryInputs
 from dpzv.vertical.open.client import ClientManifest

@@ -7,8 +7,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from dpzv.cli.terminal import say_table
 from dpzv.config import SERVER, load_config
+from dpzv.report.terminal import say_table
 from dpzv.transport.channel import Address
 from dpzv.transport.tls import Identity
 from dpzv.vertical.deployment import Endpoint, join

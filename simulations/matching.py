@@ -3,8 +3,8 @@
 import argparse
 import time
 
-from dpzv.cli.terminal import say_table
 from dpzv.data.dataset import make_keys
+from dpzv.report.terminal import say_table
 from dpzv.transport.messages import BLIND
 from dpzv.vertical.matching import Matching, send_keys
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from dpzv.cli.terminal import say_table
 from dpzv.config import SERVER
+from dpzv.report.terminal import say_table
 from simulations.federation import Processes, local_scores, score, spread, workspace, write_tables
 
 # These addresses exist only inside the namespaces, which have no route to anywhere else.

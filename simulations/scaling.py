@@ -10,7 +10,7 @@ import pyarrow as pa
 from pyarrow import csv
 
 import dpzv
-from dpzv.cli.terminal import say_table
+from dpzv.report.terminal import say_table
 from dpzv.text import size
 
 CONFIG = """\

@@ -15,9 +15,9 @@ import torch
 from matplotlib.figure import Figure
 from torch import nn
 
-from dpzv.cli.terminal import say_table
 from dpzv.config import load_config
 from dpzv.models.encoders import LinearEncoder
+from dpzv.report.terminal import say_table
 from dpzv.transport.memory import exchange
 from dpzv.vertical.in_memory import open_parties
 from dpzv.vertical.inputs import InMemoryInputs

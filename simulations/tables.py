@@ -16,9 +16,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.metrics import roc_auc_score
 
 import dpzv
-from dpzv.cli.terminal import say_table
 from dpzv.config import parse_settings
 from dpzv.data.dataset import key_id
+from dpzv.report.terminal import say_table
 from dpzv.storage import read_checked_json
 
 ADULT = ["age", "workclass", "fnlwgt", "education", "education-num", "marital-status", "occupation"]

@@ -15,7 +15,6 @@ from federations import REPOSITORY
 # A module may import from its own layer and from those after it.
 LAYERS = [
     {"cli", "api", "flower", "__main__", "__init__"},
-    {"arguments"},
     {"audits", "sweeps", "benchmarks", "report", "serving"},
     {"vertical"},
     {"finetuning"},
@@ -63,6 +62,8 @@ def test_no_two_parts_of_a_layer_import_each_other():
     graph = {part: {b for a, b in edges if a == part != b} for part in DEPTH}
     graphlib.TopologicalSorter(graph).prepare()
     assert "finetuning" not in graph["vertical"]
+    front_ends = {"cli", "api", "flower"}
+    assert not {(a, b) for a, b in edges if a != b and {a, b} <= front_ends}
 
 
 def test_parties_know_no_sockets_and_nothing_pickles():

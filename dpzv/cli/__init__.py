@@ -11,10 +11,9 @@ from dpzv.cli import (
     deploying,
     finetuning,
     initialising,
+    local,
     planning,
-    simulating,
     sweeping,
-    tables,
 )
 from dpzv.errors import DpzvError, RunError
 from dpzv.runs.process import Interrupted, interruptible
@@ -27,10 +26,10 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    simulating.simulate,
+    local.simulate,
     initialising.init,
-    tables.check,
-    tables.predict,
+    local.check,
+    local.predict,
     planning.privacy,
     deploying.certs,
     deploying.server,

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from dpzv.cli.options import ConfigPath, Settings
-from dpzv.cli.terminal import announce, live_progress, say, show_logs
 from dpzv.errors import RunError
+from dpzv.report.terminal import announce, live_progress, say, show_logs
 from dpzv.runs.process import Interrupted
 
 

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from dpzv.cli.options import Settings, read_config
-from dpzv.cli.terminal import announce, say, say_table, show_logs
 from dpzv.errors import InputError
+from dpzv.report.terminal import announce, say, say_table, show_logs
 
 
 class What(StrEnum):

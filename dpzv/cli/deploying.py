@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dpzv.cli.options import ConfigPath, Head, HeadChoice, Resume, Settings, read_config
-from dpzv.cli.summaries import show_findings, show_result
-from dpzv.cli.terminal import logged_progress, say, show_logs
 from dpzv.errors import InputError
+from dpzv.report.summaries import show_findings, show_result
+from dpzv.report.terminal import logged_progress, say, show_logs
 
 if TYPE_CHECKING:
     from dpzv.vertical.deployment import Endpoint

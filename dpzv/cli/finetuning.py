@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from dpzv.cli.options import ConfigPath, Out, Resume, Settings, run_directory
-from dpzv.cli.terminal import live_progress, say, say_table, show_logs
+from dpzv.report.terminal import live_progress, say, say_table, show_logs
 from dpzv.text import figure, size
 
 _METRICS = {

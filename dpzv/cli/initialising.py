@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from dpzv.cli.terminal import say, show_logs
+from dpzv.report.terminal import say, show_logs
 
 
 def init(

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from dpzv.cli.summaries import show_events
-from dpzv.cli.terminal import say
 from dpzv.errors import InputError
+from dpzv.report.summaries import show_events
+from dpzv.report.terminal import say
 
 
 def privacy(

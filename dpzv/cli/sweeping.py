@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from dpzv.cli.options import Settings
-from dpzv.cli.terminal import announce, live_progress, say, say_table, show_logs
 from dpzv.errors import InputError, RunError
+from dpzv.report.terminal import announce, live_progress, say, say_table, show_logs
 
 
 def sweep(

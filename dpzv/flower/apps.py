@@ -1,18 +1,17 @@
 """The ServerApp and the ClientApp.
 
 Flower starts a process for every message, so each function imports what it needs: answering the
-roll call does not load torch.
+query for a name does not load torch.
 """
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 
-from dpzv.cli.terminal import show_logs
 from dpzv.errors import InputError
 from dpzv.flower import messages
-from dpzv.flower.failures import RunFailed, hide_traceback, show_failure
-from dpzv.flower.messages import NAME_KEY, Outcome
+from dpzv.flower.messages import NAME_KEY, Outcome, RunFailed, hide_traceback, show_failure
+from dpzv.report.terminal import show_logs
 
 server_app = ServerApp()
 client_app = ClientApp()
@@ -21,12 +20,12 @@ client_app = ClientApp()
 @server_app.main()
 def main(grid: Grid, context: Context) -> None:
     from dpzv.flower.keys import RunKeys
-    from dpzv.flower.run import conduct
+    from dpzv.flower.run import run_server
 
     show_logs(stamped=True)
     hide_traceback()
     try:
-        conduct(grid, RunKeys.parse(context.run_config))
+        run_server(grid, RunKeys.parse(context.run_config))
     except RunFailed:
         raise
     except Exception as error:

@@ -15,8 +15,8 @@ from flwr.supercore.task_identity import TaskIdentity
 from dpzv.config import load_config
 from dpzv.errors import RunError
 from dpzv.flower import client_app, server_app
-from dpzv.flower.failures import RunFailed
-from dpzv.flower.launches import Launches
+from dpzv.flower.messages import RunFailed
+from dpzv.flower.run import Launches
 from dpzv.runs.progress import Progress
 from dpzv.vertical.client import ClientRun
 from dpzv.vertical.server import ServerRun

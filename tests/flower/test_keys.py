@@ -9,8 +9,8 @@ from federations import REPOSITORY
 from dpzv.config import load_config
 from dpzv.config.settings import first_difference, offered_settings, shared_settings
 from dpzv.errors import InputError
-from dpzv.flower.failures import without_flags
 from dpzv.flower.keys import NodeKeys, RunKeys
+from dpzv.flower.messages import without_flags
 
 APP = tomllib.loads((REPOSITORY / "configs" / "flower" / "pyproject.toml").read_text())
 DEFAULTS = APP["tool"]["flwr"]["app"]["config"]

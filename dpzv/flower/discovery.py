@@ -26,7 +26,7 @@ def find_nodes(grid: Grid, clients: Sequence[str], seconds: float) -> dict[str, 
     while True:
         for node in set(grid.get_node_ids()) - {*found.values(), *others}:
             others[node] = "has not answered, and may be busy with an earlier run"
-            asked |= dict.fromkeys(grid.push_messages([messages.roll_call(node)]), node)
+            asked |= dict.fromkeys(grid.push_messages([messages.name_query(node)]), node)
         for reply in grid.pull_messages(list(asked)) if asked else ():
             node, name = asked.pop(reply.metadata.reply_to_message_id), messages.read_answer(reply)
             if name in found:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from dpzv.cli.terminal import say, say_table
+from dpzv.report.terminal import say, say_table
 from dpzv.text import figure, size
 
 _Tree = Mapping[str, Any]

@@ -14,7 +14,7 @@ from federations import make_frames
 from torch import nn
 
 import dpzv
-from dpzv import arguments
+from dpzv.api import arguments
 from dpzv.config import build_config
 from dpzv.vertical.caller_types import label_values, with_caller_types
 

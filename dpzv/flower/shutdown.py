@@ -1,4 +1,4 @@
-"""Sending clients home after a failure.
+"""Telling the clients to end after a failure.
 
 A client that cannot reach its server keeps trying for `network.timeout`, and until then its
 SuperNode takes no other message, not even that of the run which resumes this one.
@@ -19,8 +19,8 @@ log = logging.getLogger("dpzv.server")
 _POLL_SECONDS = 0.1
 
 
-class _Closed:
-    """A service that turns everyone away."""
+class _Refusing:
+    """A service that refuses every message."""
 
     def __init__(self) -> None:
         self.told: set[str] = set()
@@ -33,14 +33,14 @@ class _Closed:
         raise Refusal("the Flower run has ended early, and the server's log says why")
 
 
-def dismiss(
+def shut_down_clients(
     endpoint: Endpoint, clients: Sequence[str], running: Callable[[], set[str]], seconds: float
 ) -> None:
     """Answer at the server's address until no client is still `running` and has not been told."""
     if not running():
         return
     log.info("telling %s that the run has ended", ", ".join(sorted(running())))
-    closed, deadline = _Closed(), time.monotonic() + seconds
+    closed, deadline = _Refusing(), time.monotonic() + seconds
     try:
         with listening(closed, clients, Traffic(), endpoint.address, endpoint.identity):
             while running() - closed.told and time.monotonic() < deadline:

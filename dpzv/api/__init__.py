@@ -28,7 +28,7 @@ def simulate(
 
     `settings` maps dotted config keys to values, like `--set`.
     """
-    from dpzv import arguments
+    from dpzv.api import arguments
     from dpzv.config import load_config
     from dpzv.vertical import simulation
 
@@ -54,7 +54,7 @@ def train(
     `modules` maps a client's name to its encoder, and "server" to the head. Each is a module,
     which is copied, or a function from (inputs, outputs) to one.
     """
-    from dpzv import arguments
+    from dpzv.api import arguments
     from dpzv.runs.progress import ignore
     from dpzv.vertical.in_memory import run_locally
     from dpzv.vertical.simulation import admit
@@ -97,7 +97,8 @@ def predict(
     """
     from pandas import DataFrame
 
-    from dpzv import arguments, storage
+    from dpzv import storage
+    from dpzv.api import arguments
     from dpzv.config import SERVER
     from dpzv.runs.directory import RUN_FILE, stored_config
     from dpzv.vertical.caller_types import with_caller_types
@@ -125,7 +126,7 @@ def _describe(
     settings: Mapping[str, Any] | None,
     modules: Mapping[str, Module] | None,
 ) -> tuple["Config", "InMemoryInputs"]:
-    from dpzv import arguments
+    from dpzv.api import arguments
     from dpzv.config import SERVER, build_config
     from dpzv.vertical.inputs import InMemoryInputs
 
