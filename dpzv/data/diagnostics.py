@@ -3,6 +3,7 @@
 None of them refuses anything, changes a feature, or leaves the party.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from dpzv.data import encoding
 from dpzv.data.dataset import Rows, canonical_id
 from dpzv.data.encoding import ColumnCode, ColumnFormat
 from dpzv.data.tables import Labels, Table, arrays
-from dpzv.data.tables.number_columns import read_numerals
+from dpzv.data.tables.number_columns import parse_numbers
 from dpzv.data.tables.words import count_of
 from dpzv.text import quote
 
@@ -44,11 +45,11 @@ def cell_notices(table: Table, code: ColumnCode, rows: Rows, cells: NDArray[Any]
     if filled.any():
         rows, cells = rows[filled], cells[filled]
         found += _format_changes(code.format, table.formats.get(name, ColumnFormat()))
-        strange, what = _strange(code, cells)
-        if strange.mean() >= _MANY:
+        lost, what = _unrepresentable(code, cells)
+        if lost.mean() >= _MANY:
             found.append(
-                f"has {strange.sum():,} of {count_of(len(rows), 'filled cell')} {what} "
-                f"(first {table.example(name, int(rows[strange].min()))})."
+                f"has {lost.sum():,} of {count_of(len(rows), 'filled cell')} {what} "
+                f"(first {table.example(name, int(rows[lost].min()))})."
             )
         elif not code.stated:
             found += _category_drift(code, cells) if is_category else _number_drift(code, cells)
@@ -82,7 +83,7 @@ def _format_changes(trained: ColumnFormat, now: ColumnFormat) -> Iterator[str]:
         )
 
 
-def _strange(code: ColumnCode, cells: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
+def _unrepresentable(code: ColumnCode, cells: NDArray[Any]) -> tuple[NDArray[np.bool_], str]:
     """Which filled cells the code cannot represent, and words for those."""
     if code.kind == "category":
         known = "the stated categories" if code.stated else "the categories kept from training"
@@ -128,7 +129,7 @@ def check_label_copies(table: Table, features: Sequence[str], label: str, labels
     truth = labels.values[rows] if labels.classes else _amounts(table.array(label).take(rows))
     for name in features:
         cells = table.array(name).take(rows)
-        if _gives_class(cells, truth) if labels.classes else _is_in_line(_amounts(cells), truth):
+        if _gives_class(cells, truth) if labels.classes else _is_collinear(_amounts(cells), truth):
             table.notify(
                 name, f"is a feature, but all but copies the label {quote(label)}. {_LEAK}"
             )
@@ -147,12 +148,12 @@ def _gives_class(cells: arrays.Array, classes: NDArray[np.int64]) -> bool:
 
 
 def _amounts(cells: arrays.Array) -> encoding.Numbers:
-    readings = read_numerals(cells.cast(pa.string()))
-    either = readings.comma if readings.marks == {","} else readings.point
+    parsed = parse_numbers(cells.cast(pa.string()))
+    either = parsed.comma if parsed.marks == {","} else parsed.point
     return np.where(np.isfinite(either), either, np.nan)
 
 
-def _is_in_line(values: encoding.Numbers, truth: encoding.Numbers) -> bool:
+def _is_collinear(values: encoding.Numbers, truth: encoding.Numbers) -> bool:
     both = ~np.isnan(values) & ~np.isnan(truth)
     if both.sum() < max(10, len(truth) / 2):
         return False
@@ -171,14 +172,14 @@ def check_test_rows(table: Table, test: Table, in_use: Sequence[str]) -> None:
     ours, theirs = _row_hashes(table, names), _row_hashes(test, names)
     position = {canonical_id(id_): row for row, id_ in enumerate(table.ids)}
     twins = np.array([position.get(canonical_id(id_), -1) for id_ in test.ids])
-    left, right = ours[twins[twins >= 0]], theirs[twins >= 0]
-    copies, how = int((left == right).sum()), "IDs and cells"
-    chance = float((np.random.default_rng(0).permutation(left) == right).sum())
-    if not copies or (copies < len(right) and not _beyond(copies, chance)):
+    copies, how = int((ours[twins] == theirs)[twins >= 0].sum()), "IDs and cells"
+    shared, counts = int((twins >= 0).sum()), np.unique(ours, return_counts=True)[1]
+    equal = float((counts**2).sum()) / len(ours) ** 2  # the chance that two rows are
+    if not (0 < copies == shared or _is_beyond_chance(copies, equal * shared)):
         # A new row repeats a training row as often as one training row repeats another.
-        repeats = float(pd.Series(ours).duplicated(keep=False).mean())
+        repeats = (int(counts[counts > 1].sum()) + 1) / len(ours)
         copies, how = int(np.isin(theirs, ours).sum()), "cells"
-        if repeats > _MANY or not _beyond(copies, repeats * len(theirs)):
+        if repeats > _MANY or not _is_beyond_chance(copies, repeats * len(theirs)):
             return
     test.source.notify(
         f"{copies:,} of its {count_of(len(theirs), 'test row')} are also in the training file, "
@@ -187,8 +188,9 @@ def check_test_rows(table: Table, test: Table, in_use: Sequence[str]) -> None:
     )
 
 
-def _beyond(count: int, chance: float) -> bool:
-    return bool(count - chance > 3 * (count + chance) ** 0.5)
+def _is_beyond_chance(count: int, expected: float) -> bool:
+    """Whether Chernoff's bound gives so high a count a chance below one in a thousand."""
+    return count > expected and count * math.log(count / expected) - count + expected > 7
 
 
 def _row_hashes(table: Table, names: Sequence[str]) -> NDArray[np.uint64]:

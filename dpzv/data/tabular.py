@@ -21,6 +21,7 @@ from dpzv.data.dataset import (
 )
 from dpzv.data.encoding import ColumnCode
 from dpzv.data.tables.ids import join_id, split_id
+from dpzv.data.tables.words import count_of
 from dpzv.errors import InputError
 from dpzv.text import quote
 
@@ -140,7 +141,12 @@ class TableDataset(PartyDataset):
         return len(_in_use(preprocessing))
 
     def texts(self, name: str) -> list[str]:
-        return [cell for part in self.parts for cell in part.texts(name)]
+        cells = []
+        for part in self.parts:
+            cells += (own := part.texts(name))
+            if 2 * (empty := own.count("")) > len(own):
+                part.notify(name, f"has no text in {empty:,} of {count_of(len(own), 'row')}.")
+        return cells
 
     def labels(
         self, name: str, classes: Sequence[str] | None, label_range: tuple[float, float] | None
@@ -176,27 +182,20 @@ class TableDataset(PartyDataset):
         """A column whose own cells settle nothing, such as 1 to 999, is written like the others."""
         table = self.parts[0]
         formats = [table.formats.get(table.require(code.name), code.format) for code in codes]
-        for key, kind in ("decimal", "number"), ("date_order", "date"):
+        common: dict[str, dict[str, str]] = {}  # by kind of column
+        for kind, key in ("number", "decimal"), ("date", "date_order"):
             if len(used := {getattr(each, key) for each in formats} - {None}) == 1:
-                formats = [
-                    each.model_copy(update=dict.fromkeys([key], *used))
-                    if code.kind == kind
-                    else each
-                    for code, each in zip(codes, formats, strict=True)
-                ]
+                common[kind] = {key: used.pop()}
         return tuple(
-            code.model_copy(update={"format": each})
+            code.model_copy(update={"format": each.model_copy(update=common.get(code.kind))})
             for code, each in zip(codes, formats, strict=True)
         )
 
     def _read_as_trained(self, preprocessing: Preprocessing) -> list[ColumnCode]:
-        """The codes in use. From here on, their formats settle cells that have two readings.
-
-        A stated column is left out of that: no training row may move another row's features there.
-        """
+        """The codes in use. From here on, their formats settle cells that have two readings."""
         codes = _in_use(preprocessing)
         for part in self.parts:
-            part.trained = {part.require(c.name): c.format for c in codes if not c.stated}
+            part.trained = {part.require(c.name): c.format for c in codes}
         return codes
 
     def _numbers(self, code: ColumnCode, rows: Rows) -> encoding.Numbers:

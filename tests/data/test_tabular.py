@@ -116,13 +116,15 @@ def test_a_run_that_stored_no_format_reads_each_file_by_itself():
     assert values(Preprocessing.model_validate(stored), table(x=["900.000"])) == [900]
 
 
-def test_training_rows_never_move_the_features_of_a_stated_column():
-    stated, read = {"x": encoding.stated_range("x", 0, 1e6)}, []
-    for cell in "0.5", "0,5":
-        new = TableDataset([table(x=["900.000"])])
-        read.append(new.encode(trained_on(table(x=[cell]), stated=stated), np.arange(1)))
-        assert any("set `decimal`" in notice for notice in new.notices) == ("," in cell)
-    assert np.array_equal(*read)
+def test_a_column_with_a_stated_range_is_read_as_training_was():
+    stored = trained_on(table(x=["1.250.000"]), stated={"x": encoding.stated_range("x", 0, 2e6)})
+    assert values(stored, table(x=["900.000"])) == [900_000]
+
+
+def test_a_file_in_another_format_gets_a_notice():
+    new = TableDataset([table(x=["1.200", "0.5"])])
+    new.encode(trained_on(table(x=["0,5", "3"])), np.arange(2))
+    assert "is read with a decimal point, but had a decimal comma in training" in new.notices[0]
 
 
 ZIPS = ["02116", "10001", "94110", "?"] * 9

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -15,9 +15,7 @@ from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.grid import Grid, Source
 from dpzv.data.tables.limits import MAX_CATEGORIES
 from dpzv.data.tables.words import (
-    BOOLEAN_PAIRS,
     MISSING,
-    PLACEHOLDERS,
     TRUTH,
     category_key,
     count_of,
@@ -27,10 +25,10 @@ from dpzv.errors import InputError
 from dpzv.text import quote
 
 _NAMES_SHOWN = 8
-_EVIDENCE_ROWS = 5_000
+_SAMPLE_ROWS = 5_000
 
 # From a column's first cells to the decimal marks, or the date orders, that they prove.
-Evidence = Callable[[Array], set[str]]
+Prover = Callable[[Array], set[str]]
 
 
 def suggestion(name: str, names: Sequence[str]) -> str:
@@ -62,7 +60,7 @@ class Columns:
         self.categorical = grid.categorical
         self.formats: dict[str, ColumnFormat] = {}  # of the columns that have been read
         self.trained: Mapping[str, ColumnFormat] = {}  # of the same columns in training
-        self._evidence: dict[str, dict[str, set[str]]] = {}
+        self._proofs: dict[str, dict[str, set[str]]] = {}
         self._lines = grid.lines
         self._chunks = dict(zip(grid.names, grid.columns, strict=True))
         self._by_key = {name_key(name): name for name in grid.names}
@@ -87,29 +85,33 @@ class Columns:
     def array(self, name: str) -> Array:
         return arrays.join(self._chunks[self.require(name)])
 
-    def settle(self, name: str, **found: object) -> None:
-        """Note fields of the format in which a column was read."""
+    def record_format(self, name: str, **found: object) -> None:
+        """Record fields of the format in which a column was read."""
         name = self.require(name)
         self.formats[name] = self.formats.get(name, ColumnFormat()).model_copy(update=found)
 
-    def shown(self, key: str, evidence: Evidence) -> dict[str, set[str]]:
-        """What each column that a text file or a person spelled shows about a format's `key`."""
-        if key not in self._evidence:
-            self._evidence[key] = {}
-            for name, chunks in self._chunks.items():
-                sample = arrays.join(chunks[:1])[:_EVIDENCE_ROWS].drop_null()
-                if arrays.is_text(sample) or self.source.unit == "line":
-                    self._evidence[key][name] = evidence(sample.cast(pa.string()))
-        return self._evidence[key]
-
-    def as_trained(self, name: str, key: str, evidence: Evidence) -> str | None:
-        """Training's choice for a column, unless the file proves to be written another way."""
+    def trained_choice(self, name: str, key: str, prove: Prover) -> str | None:
+        """Training's `key` for a column, unless some column proves that the format has changed."""
         choice: str | None = getattr(self.trained.get(self.require(name)), key, None)
-        for other, shown in self.shown(key, evidence).items() if choice else ():
+        for other, proved in self._proved(key, prove).items() if choice else ():
             before = getattr(self.trained.get(other), key, None)
-            if before and shown and before not in shown:
+            if before and proved and before not in proved:
                 return None
         return choice
+
+    def file_choices(self, key: str, prove: Prover) -> set[str]:
+        """The values of a format's `key` that any of the columns proves."""
+        return set().union(*self._proved(key, prove).values())
+
+    def _proved(self, key: str, prove: Prover) -> dict[str, set[str]]:
+        if key not in self._proofs:
+            self._proofs[key] = {}
+            for name, chunks in self._chunks.items():
+                sample = arrays.join(chunks[:1])[:_SAMPLE_ROWS].drop_null()
+                # A typed file's numbers were never written with any mark.
+                if arrays.is_text(sample) or self.source.unit == "line":
+                    self._proofs[key][name] = prove(sample.cast(pa.string()))
+        return self._proofs[key]
 
     def text(self, name: str, row: int) -> str:
         return str(self.array(name)[row].as_py())
@@ -126,13 +128,13 @@ class Columns:
     def notify(self, name: str, text: str) -> None:
         self.source.notify(f"column {quote(self.require(name))} {text}".rstrip())
 
-    def notify_strays(self, name: str, strays: Mask, expected: str) -> None:
+    def notify_invalid(self, name: str, invalid: Mask, expected: str) -> None:
         """Tell the user about filled cells that are read as missing."""
-        if strays.any():
+        if invalid.any():
             self.notify(
                 name,
-                f"has {count_of(int(strays.sum()), 'cell')} without {expected}, read as missing "
-                f"(first {self.example(name, arrays.first(strays))}).",
+                f"has {count_of(int(invalid.sum()), 'cell')} without {expected}, read as missing "
+                f"(first {self.example(name, arrays.first(invalid))}).",
             )
 
 
@@ -155,17 +157,5 @@ def booleans(table: Columns, name: str) -> Floats:
     codes, values = arrays.distinct(table.array(name))
     truths = [TRUTH.get(category_key(value), np.nan) for value in values.to_pylist()]
     result: Floats = arrays.spread(truths, codes, np.nan)
-    table.notify_strays(name, (codes >= 0) & np.isnan(result), "a yes or a no")
+    table.notify_invalid(name, (codes >= 0) & np.isnan(result), "a yes or a no")
     return result
-
-
-def is_boolean(values: Iterable[str]) -> bool:
-    """Whether all say yes or no. Single letters must be one pair: "t", "f", "n" are codes."""
-    keys = {category_key(value) for value in values} - PLACEHOLDERS
-    if not keys or not keys <= TRUTH.keys():
-        return False
-    words = {key for key in keys if len(key) > 1}
-    letters = {key for key in keys - words if key.isalpha()}
-    if not letters:
-        return bool(words)
-    return any(letters <= set(pair) for pair in BOOLEAN_PAIRS)

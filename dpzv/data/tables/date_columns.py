@@ -1,48 +1,64 @@
 """Dates as people type them, and the evidence for whether 01/02/2024 is in January."""
 
-from typing import Any
+import datetime
+import re
+from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
 from dpzv.data.tables.columns import Columns
 from dpzv.text import quote
 
+
+def _with_marks(*formats: str) -> list[str]:
+    return [each.replace("/", mark) for each in formats for mark in "-/."]
+
+
+_FORMATS = {
+    "dmy": _with_marks("%d/%m/%Y", "%d/%m/%y"),
+    "mdy": _with_marks("%m/%d/%Y", "%m/%d/%y"),
+    "ymd": [*_with_marks("%y/%m/%d"), "%y年%m月%d日"],
+}
+# These read the same in either order. The last two are what `_respell` makes of a month's name.
+_ORDERED_FORMATS = [*_with_marks("%Y/%m/%d"), "%Y年%m月%d日", "%d %m, %Y", "%d %m, %y"]
+
 _MONTH_NAMES = (  # not the format %B, which follows the locale
     "january february march april may june july august september october november december"
 )
-_MONTHS = {"sept": "9"} | {
-    spelling: str(number)
+_MONTHS = {"sept": 9} | {
+    spelling: number
     for number, name in enumerate(_MONTH_NAMES.split(), start=1)
-    for spelling in (name, name[:3], str(number), f"{number:02}")
+    for spelling in (name, name[:3])
 }
-_TIME = (
-    r"(?:(?:t|,? )(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
-    r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?"
-    r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?"
-)
-_YEAR = r"(?P<year>\d{4}|\d{2})"
-_DAY = r"(?P<day>\d{1,2})(?:st|nd|rd|th)?"
-_NAME = r"(?P<month>[a-z]{3,9})\.?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-# Patterns only cut a cell into its fields, since a format has no optional parts.
-_UNORDERED = [rf"(?P<day>\d{{1,2}})[{m}] ?(?P<month>\d{{1,2}})[{m}] ?{_YEAR}" for m in "-/."]
-_ORDERED = [
-    *(rf"(?P<year>\d{{4}})[{m}](?P<month>\d{{1,2}})[{m}](?P<day>\d{{1,2}})" for m in "-/."),
-    r"(?P<year>\d{4})年(?P<month>\d{1,2})月(?P<day>\d{1,2})日",
-    rf"{_WEEKDAY}{_DAY}\.?[-/ ]?{_NAME},?[-/ ]?{_YEAR}",
-    rf"{_WEEKDAY}{_NAME}[-/ ]{_DAY},?[-/ ]{_YEAR}",
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th)?"
+_MONTH = rf"(?P<month>{'|'.join(_MONTHS)})\.?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_NAMED = [
+    re.compile(rf"{_WEEKDAY}{_DAY}\.?[-/ ]?{_MONTH},?[-/ ]?{_YEAR}", re.ASCII),
+    re.compile(rf"{_WEEKDAY}{_MONTH}[-/ ]{_DAY},?[-/ ]{_YEAR}", re.ASCII),
 ]
-_YEAR_FIRST = r"(?P<year>\d\d)[-/.年] ?(?P<month>\d{1,2}|[a-z]{3,9})[-/.月] ?(?P<day>\d{1,2})日?"
-_VERSION = r"(?:\d\. ?\d\d?|\d\d\. ?\d)\. ?\d\d(?:\D.*)?"  # such as 1.2.10
+_NAMED_YEAR_FIRST = re.compile(rf"(?P<year>\d\d)[-/. ]{_MONTH}[-/. ]{_DAY}", re.ASCII)
+_NUMERIC = re.compile(r"(?:\d\d?[-/.年] ?\d\d?[-/.月] ?|\d{4}[-/.年]\d\d?[-/.月])\d+日?", re.ASCII)
+_VERSION = re.compile(r"(?:\d\.\d\d?|\d\d\.\d)\.\d\d")  # such as 1.2.10
+# A time has too many optional parts for a list of formats, and %I refuses "0:30 am".
+_DATE_AND_TIME = (
+    r"^(?P<date>.*?)"
+    r"(?:(?:t|,? )(?P<hour>\d\d?):(?P<minute>[0-5]\d)(?::(?P<second>[0-5]\d(?:[.,]\d+)?))?"
+    r" ?(?P<half>[ap]m)? ?(?:z|utc|gmt)?"
+    r"(?:(?P<sign>[+-])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?$"
+)
+_SERIAL = r"[1-9][0-9]{3,}(?:[.,][0-9]*)?"  # a spreadsheet's count of days
 _SPACES = r"[\pZ\t-\r\x1c-\x1f\x85]+"
 _LONGEST = 64
 _MICROSECONDS_A_DAY = 86_400_000_000
-_DAYS_IN_400_YEARS = 146_097
 
 
 def dates(table: Columns, name: str) -> Floats:
@@ -52,9 +68,7 @@ def dates(table: Columns, name: str) -> Floats:
     if stamps is not None:
         return arrays.floats(stamps.cast(pa.int64())) / _MICROSECONDS_A_DAY
     codes, values = arrays.distinct(array)
-    serial = arrays.spread(
-        arrays.matches(values, r"[1-9][0-9]{3,}(?:[.,][0-9]*)?"), codes, np.False_
-    )
+    serial = arrays.spread(arrays.matches(values, _SERIAL), codes, np.False_)
     if serial.any():
         raise table.cell_error(
             name,
@@ -63,10 +77,10 @@ def dates(table: Columns, name: str) -> Floats:
             "column as dates in the spreadsheet.",
         )
     stated = table.dialect.date_order
-    readings, short = read_dates(values, stated == "ymd")
-    dmy, mdy = (arrays.spread(side, codes, np.nan) for side in readings)
+    parsed, short = parse_dates(values, stated == "ymd")
+    dmy, mdy = (arrays.spread(side, codes, np.nan) for side in parsed)
     order = _order(table, name, dmy, mdy)
-    table.settle(name, date_order=order)
+    table.record_format(name, date_order=order)
     days: Floats = mdy if order == "mdy" else dmy
     if (short := arrays.spread(short, codes, np.False_) & ~np.isnan(days)).any():
         row = arrays.first(short)
@@ -76,7 +90,7 @@ def dates(table: Columns, name: str) -> Floats:
             f"has two-digit years, which are read as 1969 to 2068: {quote(table.text(name, row))} "
             f"is {date_texts(days[row : row + 1])[0]}. {'' if stated else advice}",
         )
-    table.notify_strays(name, (codes >= 0) & np.isnan(days), "a date")
+    table.notify_invalid(name, (codes >= 0) & np.isnan(days), "a date")
     return days
 
 
@@ -88,54 +102,72 @@ def iso_stamps(array: Array) -> Array | None:
     return arrays.try_cast(array, pa.timestamp("us", "UTC")) if stamps is None else stamps
 
 
-def read_dates(values: Array, year_first: bool = False) -> tuple[Floats, Mask]:
+def parse_dates(values: Array, year_first: bool = False) -> tuple[Floats, Mask]:
     """Each value as days with the day first and with the month first, shape (2, values).
 
     NaN is no date. The mask says which years have two digits. With `year_first`, those lead.
     """
+    dated = arrays.matches(values, r"(?s).*\d\d.*")
+    dated &= arrays.mask(pc.less_equal(pc.utf8_length(values), _LONGEST))
+    text = pc.replace_substring_regex(pc.utf8_lower(values.filter(dated)), _SPACES, " ")
+    fields = pc.extract_regex(text, _DATE_AND_TIME)
+    codes, written = arrays.distinct(pc.struct_field(fields, "date"))
+    plain = pd.Series([_respell(each, year_first) for each in written.to_pylist()], dtype=object)
+    time = _microseconds(fields)
     days, short = np.full((2, len(values)), np.nan), np.zeros(len(values), np.bool_)
-    dated = arrays.mask(pc.less_equal(pc.utf8_length(values), _LONGEST))
-    rows = np.flatnonzero(dated & arrays.matches(values, r"(?s).*\d\d.*"))
-    text = pc.replace_substring_regex(pc.utf8_lower(values.take(rows)), _SPACES, " ")
-    for pattern in [_YEAR_FIRST] * year_first + _UNORDERED + _ORDERED:
-        if not len(rows):
+    for side, order in enumerate(("dmy", "mdy")):
+        formats = _ORDERED_FORMATS + _FORMATS["ymd"] * year_first + _FORMATS[order]
+        stamps = _midnights(plain, formats)[codes] + time
+        days[side, dated] = np.where(np.isnat(stamps), np.nan, stamps.astype(np.int64))
+    short[dated] = ~plain.str.contains(r"\d{4}").to_numpy(np.bool_)[codes]
+    return days / _MICROSECONDS_A_DAY, short
+
+
+def _respell(date: str, year_first: bool) -> str:
+    """`date` as the formats expect it, or "" if it is none: pandas would also take "today"."""
+    if _NUMERIC.fullmatch(date):
+        date = date.replace(" ", "")
+        return "" if _VERSION.fullmatch(date) and not year_first else date
+    for pattern in [_NAMED_YEAR_FIRST] * year_first + _NAMED:
+        if match := pattern.fullmatch(date):
+            return f"{match['day']} {_MONTHS[match['month']]}, {match['year']}"
+    return ""
+
+
+def _midnights(dates: "pd.Series[str]", formats: Sequence[str]) -> NDArray[np.datetime64]:
+    """Each date by the first of `formats` that fits it, or NaT."""
+    stamps = np.full(len(dates), np.datetime64("NaT", "us"))
+    left = dates[(dates != "") & ~dates.str.contains("0000")]  # pandas 3 has a year 0
+    for each in formats:
+        if left.empty:
             break
-        found = arrays.matches(text, pattern + _TIME)
-        if pattern in _UNORDERED:
-            found &= ~arrays.matches(text, _VERSION)
-        if not found.any():
-            continue
-        fields = pc.extract_regex(text.filter(found), f"^{pattern}{_TIME}$")
-        parts = pa.Table.from_struct_array(fields).to_pandas()
-        days[:, rows[found]] = _days(parts, parts.month, parts.day)
-        if pattern in _UNORDERED:
-            days[1, rows[found]] = _days(parts, parts.day, parts.month)
-        short[rows[found]] = parts.year.str.len() == 2
-        rows, text = rows[~found], text.filter(~found)
-    return days, short
+        stamps[left.index] = pd.to_datetime(left, format=each, errors="coerce")
+        left = left[np.isnat(stamps[left.index])]
+    # pandas 2 knows only the years 1678 to 2261, and databases are full of 31/12/9999.
+    far = left[left.str.contains(r"(?!1[7-9]|2[01])\d{4}")]
+    for each in formats:
+        for row, date in far.items():
+            with suppress(ValueError):
+                stamps[row] = datetime.datetime.strptime(date, each)
+    return stamps
 
 
-def _days(parts: Any, month: Any, day: Any) -> Floats:
-    """Days since 1970 from a DataFrame of text with the patterns' fields."""
-    year = parts.year.astype(np.int64).to_numpy()
-    year = np.where(parts.year.str.len() == 2, (year - 69) % 100 + 1969, year)  # as POSIX's %y
-    # pandas 2 ends in 2262, and 31/12/9999 is common. The calendar repeats every 400 years.
-    cycles, within = np.divmod(year - 1800, 400)
-    numbered = month.map(lambda name: _MONTHS.get(name, "0"))
-    text = day.str.cat([numbered, pd.Series(within + 1800).astype(str)], sep=" ")
-    stamps = pd.to_datetime(text, format="%d %m %Y", errors="coerce")
-    days = stamps.to_numpy("datetime64[D]").astype(np.int64) + cycles * _DAYS_IN_400_YEARS
+def _microseconds(fields: Array) -> NDArray[np.timedelta64]:
+    """Each cell's time of day in UTC, from the fields of `_DATE_AND_TIME`. NaT is no time."""
 
-    def number(field: str) -> Any:
-        return arrays.floats(pa.array("0" + parts[field].str.replace(",", ".")))
+    def number(field: str) -> Floats:
+        digits = pc.replace_substring(pc.struct_field(fields, field), ",", ".")
+        return arrays.floats(pc.binary_join_element_wise("0", digits, ""))
 
-    hour, half = number("hour"), parts.half.to_numpy(object)
-    valid = stamps.notna() & (year > 0) & (hour <= np.where(half == "", 23, 12))
-    hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
-    zone = np.where(parts.sign == "-", -1, 1) * (60 * number("zone_hours") + number("zone_minutes"))
+    def says(field: str, text: str) -> Mask:
+        return arrays.mask(pc.equal(pc.struct_field(fields, field), text))
+
+    hour, whole_day = number("hour"), says("half", "")
+    valid = hour <= np.where(whole_day, 23, 12)
+    hour = np.where(whole_day, hour, hour % 12 + 12 * says("half", "pm"))
+    zone = np.where(says("sign", "-"), -1, 1) * (60 * number("zone_hours") + number("zone_minutes"))
     seconds = 60 * (60 * hour + number("minute") - zone) + number("second")
-    ticks = days * _MICROSECONDS_A_DAY + np.round(seconds * 1e6).astype(np.int64)
-    return np.where(valid, ticks / _MICROSECONDS_A_DAY, np.nan)
+    return np.where(valid, np.round(seconds * 1e6), np.nan).astype("timedelta64[us]")
 
 
 def date_texts(days: Floats) -> list[str]:
@@ -148,7 +180,7 @@ def date_texts(days: Floats) -> list[str]:
     ]
 
 
-def _needed(dmy: Floats, mdy: Floats) -> dict[str, Mask]:
+def _required_orders(dmy: Floats, mdy: Floats) -> dict[str, Mask]:
     """The orders that some cells cannot do without, with those cells."""
     only = {"dmy": np.isnan(mdy) & ~np.isnan(dmy), "mdy": np.isnan(dmy) & ~np.isnan(mdy)}
     return {order: cells for order, cells in only.items() if cells.any()}
@@ -156,7 +188,7 @@ def _needed(dmy: Floats, mdy: Floats) -> dict[str, Mask]:
 
 def _order(table: Columns, name: str, dmy: Floats, mdy: Floats) -> str | None:
     """Whether the day or the month comes first, or None if that changes no cell."""
-    needed = _needed(dmy, mdy)
+    needed = _required_orders(dmy, mdy)
     stated = table.dialect.date_order
     if stated in ("dmy", "mdy"):
         for order, cells in needed.items():
@@ -177,9 +209,9 @@ def _order(table: Columns, name: str, dmy: Floats, mdy: Floats) -> str | None:
     ambiguous = (dmy < mdy) | (dmy > mdy)
     if needed or not ambiguous.any():
         return next(iter(needed), None)
-    if trained := table.as_trained(name, "date_order", _orders_shown):
+    if trained := table.trained_choice(name, "date_order", _orders_proved):
         return trained
-    orders: set[str] = set().union(*table.shown("date_order", _orders_shown).values())
+    orders = table.file_choices("date_order", _orders_proved)
     # Under "ymd", a column such as 24/01/31 would pass for proof that the day comes first.
     if len(orders) == 1 and stated is None:
         return next(iter(orders))
@@ -191,8 +223,8 @@ def _order(table: Columns, name: str, dmy: Floats, mdy: Floats) -> str | None:
     )
 
 
-def _orders_shown(sample: Array) -> set[str]:
+def _orders_proved(sample: Array) -> set[str]:
     shaped = arrays.matches(sample, r"[0-9]{1,2}[-/.] ?[0-9]{1,2}[-/.].*")
     if 2 * shaped.sum() <= len(sample):
         return set()
-    return set(_needed(*read_dates(sample.unique())[0]))
+    return set(_required_orders(*parse_dates(sample.unique())[0]))

@@ -11,15 +11,15 @@ from numpy.typing import NDArray
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns, is_boolean
-from dpzv.data.tables.date_columns import iso_stamps, read_dates
+from dpzv.data.tables.columns import Columns
+from dpzv.data.tables.date_columns import iso_stamps, parse_dates
 from dpzv.data.tables.limits import MAX_CATEGORIES
-from dpzv.data.tables.number_columns import numbers, read_numerals
-from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key
+from dpzv.data.tables.number_columns import numbers, parse_numbers
+from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, is_boolean
 
 Kind = Literal["number", "category", "boolean", "date", "dropped"]
 
-_STRAY_SHARE = 0.05
+_INVALID_SHARE = 0.05
 _FEW_VALUES = 10
 _FEW_WORDS = 3
 _TRIAL_VALUES = 1_000
@@ -48,7 +48,7 @@ def detect(
     codes, values = arrays.distinct(array)
     counts = np.bincount(codes[codes >= 0], minlength=len(values))
     categorical &= len(values) <= MAX_CATEGORIES
-    kind = "category" if categorical else spelled_kind(values, counts, table.dialect.date_order)
+    kind = "category" if categorical else text_kind(values, counts, table.dialect.date_order)
     missing = _among(values, MISSING if kind == "category" else PLACEHOLDERS)
     filled = int(counts[~missing].sum())
     different = _count_different(values.filter(~missing))
@@ -58,6 +58,9 @@ def detect(
         return _CONSTANT
     near_unique = different > max(_FEW_VALUES, filled / 2)
     if kind == "category" and near_unique and not categorical:
+        if text_kind(values, counts, "ymd") == "date":
+            advice = table.source.advice("date_order", 'If they are, set {} to "ymd".')
+            table.notify(name, f"has cells that could be dates with the year first. {advice}")
         return Detected(
             "dropped", f"near-unique text: {different:,} different values in {filled:,} cells"
         )
@@ -109,7 +112,7 @@ def _count_different(values: Array) -> int:
     return len({category_key(value) for value in values.to_pylist()})
 
 
-def spelled_kind(values: Array, counts: NDArray[np.int64], date_order: str | None) -> Kind:
+def text_kind(values: Array, counts: NDArray[np.int64], date_order: str | None) -> Kind:
     """The type of a text column, from its distinct values and how often each occurs."""
     filled = ~_among(values, PLACEHOLDERS)
     values, counts = values.filter(filled), counts[filled]
@@ -118,7 +121,7 @@ def spelled_kind(values: Array, counts: NDArray[np.int64], date_order: str | Non
     if len(values) <= _TRIAL_VALUES and is_boolean(words := values.to_pylist()):
         both = len({TRUTH.get(category_key(word)) for word in words}) > 1
         return "boolean" if both else "category"
-    if _mostly(values, counts, lambda text: read_numerals(text).numeric):
+    if _mostly(values, counts, lambda text: parse_numbers(text).numeric):
         return "number"
     dated = _mostly(values, counts, lambda text: _are_dates(text, date_order))
     return "date" if dated else "category"
@@ -127,23 +130,23 @@ def spelled_kind(values: Array, counts: NDArray[np.int64], date_order: str | Non
 def _are_dates(values: Array, date_order: str | None) -> Mask:
     if iso_stamps(values) is not None:
         return np.ones(len(values), dtype=np.bool_)
-    return np.asarray(~np.isnan(read_dates(values, date_order == "ymd")[0]).all(axis=0))
+    return np.asarray(~np.isnan(parse_dates(values, date_order == "ymd")[0]).all(axis=0))
 
 
 def _mostly(values: Array, counts: NDArray[np.int64], test: Callable[[Array], Mask]) -> bool:
-    """Whether the cells that fail `test` are few enough to be strays."""
+    """Whether the cells that fail `test` are few enough to be invalid."""
     if len(values) > 10 * _TRIAL_VALUES:  # spares a parse of every name or address
         trial = values.take(np.linspace(0, len(values) - 1, _TRIAL_VALUES).astype(np.int64))
         if test(trial).mean() < 0.25:
             return False
     passed = test(values)
-    good, strays = int(counts[passed].sum()), int(counts[~passed].sum())
-    if not strays:
+    good, invalid = int(counts[passed].sum()), int(counts[~passed].sum())
+    if not invalid:
         return True
     if passed.sum() <= _FEW_VALUES and good > 2 * passed.sum():
         # A short scale with a level such as "3+" or "10A" is a set of categories.
         if arrays.matches(values.filter(~passed), ".*[0-9].*").any():
             return False
-    elif passed.sum() > _FEW_VALUES and (~passed).sum() <= _FEW_WORDS and good >= strays:
+    elif passed.sum() > _FEW_VALUES and (~passed).sum() <= _FEW_WORDS and good >= invalid:
         return True  # a measurement, and a few ways to say that there is none
-    return strays <= max(1, _STRAY_SHARE * (good + strays)) and good >= 3 * strays
+    return invalid <= max(1, _INVALID_SHARE * (good + invalid)) and good >= 3 * invalid

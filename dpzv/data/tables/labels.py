@@ -16,13 +16,16 @@ from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Mask
 from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.limits import MAX_CLASSES
-from dpzv.data.tables.number_columns import numbers, read_numerals
+from dpzv.data.tables.number_columns import numbers, parse_numbers
 from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, count_of
 from dpzv.text import quote
 
 _MOST_NUMERIC_CLASSES = 20
 _CLASSES_SHOWN = 10
-_SEPARATORS = re.compile(r"""[\u0300-\u036f"']|(?<=[^\W\d])[ _-]+(?=\w)|^0+(?=\d)""")
+_INCIDENTAL = re.compile(
+    r"""[\u0300-\u036f\u00ad\u200b-\u200f\u2060\ufeff"'‘’“”]"""  # accents, invisibles and quotes
+    r"|(?<=[^\W\d])[ _-]+(?=\w)|^0+(?=\d)|(?<=\w)[,;:!?]+$"
+)
 
 
 @dataclass(frozen=True)
@@ -58,11 +61,11 @@ def read_labels(
             f"is not one of the classes ({_listed(classes)}). "
             f"Correct the label, or add it to {table.source.key('classes')}.",
         )
-    table.notify_strays(name, (codes >= 0) & (labels < 0), "a label")
+    table.notify_invalid(name, (codes >= 0) & (labels < 0), "a label")
     if not stated:
         counts = np.bincount(labels[labels >= 0], minlength=len(classes))
-        for doubt in _doubts(dict(zip(classes, counts.tolist(), strict=True))):
-            table.notify(name, doubt)
+        for warning in _class_warnings(dict(zip(classes, counts.tolist(), strict=True))):
+            table.notify(name, warning)
     return Labels(np.maximum(labels, 0), labels >= 0, tuple(classes))
 
 
@@ -124,11 +127,11 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
     keys = sorted(spellings)
     if not keys:
         raise table.source.error(f"{column} is empty. Check {label}, or fill the column.")
-    readings = read_numerals(pa.array(keys, pa.string()))
-    amounts = np.where(np.isnan(readings.point), readings.comma, readings.point)
-    if np.isinf(amounts).any() and readings.numeric.all():
+    parsed = parse_numbers(pa.array(keys, pa.string()))
+    amounts = parsed.values
+    if np.isinf(amounts).any() and parsed.numeric.all():
         numbers(table, name)  # reports the line
-    numeric = int(readings.numeric.sum())
+    numeric = int(parsed.numeric.sum())
     fractional = bool((amounts[np.isfinite(amounts)] % 1).any())
     if numeric > _MOST_NUMERIC_CLASSES or (fractional and numeric > max(2, filled / 2)):
         regression = table.source.advice(
@@ -148,7 +151,7 @@ def _found_classes(table: Columns, name: str, values: Array, filled: int) -> lis
             f"{column} has a single class, {quote(min(spellings[keys[0]]))}. "
             "Training needs rows of at least two."
         )
-    if readings.numeric.all():
+    if parsed.numeric.all():
         return [keys[position] for position in np.argsort(amounts, kind="stable")]
     names = [min(spellings[key], key=lambda text: (len(text), text)) for key in keys]
     return [each[:-1] for each in names] if all(map(_has_end_dot, names)) else names
@@ -158,7 +161,7 @@ def _has_end_dot(text: str) -> bool:
     return len(text) > 1 and text.endswith(".") and not text.endswith("..")
 
 
-def _doubts(counts: dict[str, int]) -> Iterator[str]:
+def _class_warnings(counts: dict[str, int]) -> Iterator[str]:
     """Why some of these classes, each with its number of rows, may not be meant as classes."""
     if alike := [f"{quote(one)} and {quote(other)}" for one, other in _look_alikes(counts)]:
         yield (
@@ -180,26 +183,28 @@ def _doubts(counts: dict[str, int]) -> Iterator[str]:
 
 def _look_alikes(counts: dict[str, int]) -> list[tuple[str, str]]:
     """Pairs of classes: 1 and TRUE, "not spam" and "not_spam", M and Male, "yse" and "yes"."""
-    if len(counts) == 2:
-        return []
-    names = {_class_key(each): each for each in counts}
-    words = [key for key in names if key not in PLACEHOLDERS]
-    truths = 2 * sum(key in TRUTH for key in words) > len(words)
-    pairs: list[tuple[str, str]] = []
-    seen: dict[object, str] = {}
-    for key in words:
-        bare = _SEPARATORS.sub("", unicodedata.normalize("NFD", key))
-        pairs.append((seen.setdefault(TRUTH.get(bare, bare) if truths else bare, key), key))
-    spelled = [key for key in words if key.replace(" ", "").isalpha()]
-    short = [(a, b) for a in spelled if len(a) < 4 for b in spelled if b != a and b.startswith(a)]
-    if 3 * len(short) >= len(words):  # one such pair among many is chance, as "cat" and "cattle"
-        pairs += short
-    for key in spelled:
-        common = [each for each in spelled if counts[names[each]] >= 10 * counts[names[key]]]
-        close = [each for each in common if sorted(each) == sorted(key)]
-        pairs += [(each, key) for each in close or difflib.get_close_matches(key, common, 1, 0.75)]
-    unique = dict.fromkeys((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1])
-    return [(names[one], names[other]) for one, other in unique]
+    bare = {
+        each: _INCIDENTAL.sub("", unicodedata.normalize("NFKD", _class_key(each)))
+        for each in counts
+        if _class_key(each) not in PLACEHOLDERS
+    }
+    truths = 2 * sum(key in TRUTH for key in bare.values()) > len(bare)
+    first: dict[object, str] = {}
+    pairs = [
+        (first.setdefault(TRUTH.get(key, key) if truths else key, each), each)
+        for each, key in bare.items()
+    ]
+    # Of two classes, one is no slip for the other, however alike: "fraud" and "no fraud".
+    words = {key: each for each, key in bare.items() if key.isalpha() and len(counts) > 2}
+    short = [(a, b) for a in words if len(a) < 4 for b in words if b != a and b.startswith(a)]
+    if 3 * len(short) >= len(bare):  # one such pair among many is chance, as "cat" and "cattle"
+        pairs += [(words[a], words[b]) for a, b in short]
+    for key, each in words.items():
+        common = [other for other in words if counts[words[other]] >= 10 * counts[each]]
+        close = [other for other in common if sorted(other) == sorted(key)]
+        close = close or difflib.get_close_matches(key, common, 1, 0.75)
+        pairs += [(words[other], each) for other in close]
+    return list(dict.fromkeys((min(pair), max(pair)) for pair in pairs if pair[0] != pair[1]))
 
 
 def _listed(classes: Sequence[str]) -> str:

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns, booleans, is_boolean
-from dpzv.data.tables.words import number_text
+from dpzv.data.tables.columns import Columns, booleans
+from dpzv.data.tables.words import is_boolean, number_text
 from dpzv.errors import InputError
 from dpzv.text import quote
 
@@ -21,7 +21,7 @@ _CURRENCY = (
     r"(?:US|AU|CA|NZ|HK|[ACRS])?\$|[£¤¥\u20a0-\u20bf元円]|kr\.?|zł|Kč|Rs\.?|Fr\.|"
     r"USD|EUR|GBP|CHF|JPY|CNY|RMB|INR|CAD|AUD|NZD|SEK|NOK|DKK|PLN|CZK|BRL|MXN|ZAR|KRW|HKD|SGD"
 )
-_DRESSED = re.compile(
+_FORMATTED = re.compile(
     rf"(?P<outer>[+-]?) ?(?P<before>{_CURRENCY})? ?(?P<open>\(?)(?P<inner>[+-]?) ?"
     rf"(?P<digits>[0-9.,](?:[0-9.,' ]*[0-9.,])?)(?P<exponent>{_EXPONENT})"
     rf" ?(?P<after>%|{_CURRENCY})?(?P<close>\)?)(?P<trailing>-?)"
@@ -35,7 +35,7 @@ _FIRST_CELLS = 1_000
 
 
 @dataclass(frozen=True)
-class Readings:
+class ParsedNumbers:
     """Each text's value with a decimal point and with a decimal comma; NaN where it has none."""
 
     point: Floats
@@ -44,8 +44,13 @@ class Readings:
     currencies: frozenset[str]
 
     @property
+    def values(self) -> Floats:
+        """With a decimal point wherever that gives a number."""
+        return np.where(np.isnan(self.point), self.comma, self.point)
+
+    @property
     def numeric(self) -> Mask:
-        return ~(np.isnan(self.point) & np.isnan(self.comma))
+        return ~np.isnan(self.values)
 
     @property
     def ambiguous(self) -> Mask:
@@ -60,19 +65,19 @@ class Readings:
 
 
 def numbers(table: Columns, name: str) -> Floats:
-    """The whole column, shape (rows,). NaN is an empty cell or a stray word."""
+    """The whole column, shape (rows,). NaN is an empty cell or a word."""
     array = table.array(name)
     if arrays.is_date(array) and array.null_count < len(array):
         row = arrays.first(arrays.mask(array.is_valid()))
         raise table.cell_error(name, row, "is a date, where a number is needed. Check the column.")
     if arrays.is_date(array):
         return np.full(len(array), np.nan)
-    table.settle(name, units=())
+    table.record_format(name, units=())
     if pa.types.is_floating(array.type) and table.source.unit == "line":
-        table.settle(name, decimal=".")
+        table.record_format(name, decimal=".")
     values = plain_numbers(table, name) if arrays.is_text(array) else arrays.floats(array)
     if values is None:
-        values = _spelled_numbers(table, name)
+        values = _formatted_numbers(table, name)
     if (infinite := np.isinf(values)).any():
         raise table.cell_error(
             name, arrays.first(infinite), "is infinite. Write a finite number, or leave it empty."
@@ -86,41 +91,38 @@ def plain_numbers(table: Columns, name: str) -> Floats | None:
     values = arrays.try_cast(text, pa.float64())
     if values is None:
         return None
-    for part in (text[:_FIRST_CELLS], text):
-        pointed = arrays.mask(pc.match_substring(part, "."))
-        if not pointed.any():
-            continue
-        ambiguous = arrays.matches(part, _COULD_BE_THOUSANDS)
-        shown = {"."} if (pointed & ~ambiguous).any() else set()
-        if shown and table.dialect.decimal != ",":
-            table.settle(name, decimal=".")
-            break
-        if part is text and ambiguous.any() and _mark(table, name, shown, ambiguous) != ".":
+    pointed = text.filter(pc.match_substring(text, "."))
+    if len(pointed):
+        settled = not arrays.matches(pointed[:_FIRST_CELLS], _COULD_BE_THOUSANDS).all()
+        if not settled or table.dialect.decimal == ",":
             return None
+        table.record_format(name, decimal=".")
     return arrays.floats(values)
 
 
-def _spelled_numbers(table: Columns, name: str) -> Floats:
+def _formatted_numbers(table: Columns, name: str) -> Floats:
     text = table.array(name)
-    readings = read_numerals(text)
+    parsed = parse_numbers(text)
     filled = arrays.mask(text.is_valid())
-    if not readings.numeric.any() and is_boolean(text.drop_null().unique().to_pylist()):
+    if not parsed.numeric.any() and is_boolean(text.drop_null().unique().to_pylist()):
         return booleans(table, name)
-    values = np.where(np.isnan(readings.point), readings.comma, readings.point)
-    ambiguous = readings.ambiguous
-    if ambiguous.any() and _mark(table, name, readings.marks, ambiguous) == ",":
-        values[ambiguous] = readings.comma[ambiguous]
-    if len(readings.marks) == 1:
-        table.settle(name, decimal=min(readings.marks))
-    _check_units(table, name, readings, values)
-    table.notify_strays(name, filled & np.isnan(values), "a number")
+    values, ambiguous = parsed.values, parsed.ambiguous
+    if ambiguous.any():
+        mark = _decimal_mark(table, name, parsed.marks, ambiguous)
+        values[ambiguous] = (parsed.point if mark == "." else parsed.comma)[ambiguous]
+        table.record_format(name, decimal=mark)
+    elif len(parsed.marks) == 1:
+        table.record_format(name, decimal=min(parsed.marks))
+    _check_units(table, name, parsed, values)
+    table.notify_invalid(name, filled & np.isnan(values), "a number")
     return values
 
 
-def _check_units(table: Columns, name: str, readings: Readings, values: Floats) -> None:
-    table.settle(name, units=(*sorted(readings.currencies), *"%" * bool(readings.percent.any())))
-    if readings.percent.any():
-        unsigned = ~readings.percent & (np.abs(values) > 1) & np.isfinite(values)
+def _check_units(table: Columns, name: str, parsed: ParsedNumbers, values: Floats) -> None:
+    units = sorted(parsed.currencies)
+    if parsed.percent.any():
+        units.append("%")
+        unsigned = ~parsed.percent & (np.abs(values) > 1) & np.isfinite(values)
         if unsigned.any():
             raise table.cell_error(
                 name,
@@ -129,23 +131,21 @@ def _check_units(table: Columns, name: str, readings: Readings, values: Floats) 
                 "Write the sign in all cells or in none.",
             )
         table.notify(name, "has percent signs, and 5% is read as 0.05.")
-    if len(readings.currencies) > 1:
-        signs = ", ".join(quote(sign) for sign in sorted(readings.currencies))
+    if len(parsed.currencies) > 1:
+        signs = ", ".join(quote(sign) for sign in sorted(parsed.currencies))
         table.notify(name, f"mixes currencies ({signs}), which are not converted.")
+    table.record_format(name, units=tuple(units))
 
 
-def _mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
-    """The decimal mark of the `ambiguous` cells, given the marks that the others have `shown`."""
-    mark = _chosen_mark(table, name, shown, ambiguous)
-    table.settle(name, decimal=mark)
-    return mark
+def _decimal_mark(table: Columns, name: str, proved: set[str], ambiguous: Mask) -> str:
+    """The decimal mark of the `ambiguous` cells, given the marks that the others have `proved`.
 
-
-def _chosen_mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) -> str:
+    The config decides, else the column's other cells, else training, else the file's other columns.
+    """
     row = arrays.first(ambiguous)
     stated = table.dialect.decimal
     if stated is not None:
-        if shown and stated not in shown:
+        if proved and stated not in proved:
             raise table.cell_error(
                 name,
                 row,
@@ -153,10 +153,10 @@ def _chosen_mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) ->
                 f'"{stated}". Correct the cells or that setting.',
             )
         return stated
-    if len(shown) != 1 and (trained := table.as_trained(name, "decimal", _marks_shown)):
+    if len(proved) != 1 and (trained := table.trained_choice(name, "decimal", _marks_proved)):
         return trained
-    marks = shown or set().union(*table.shown("decimal", _marks_shown).values())
-    if marks == {","} and not shown and table.point_is_usual:
+    marks = proved or table.file_choices("decimal", _marks_proved)
+    if marks == {","} and not proved and table.point_is_usual:
         table.notify(
             name,
             "is read with a decimal comma, like the file's other columns. "
@@ -180,8 +180,8 @@ def _chosen_mark(table: Columns, name: str, shown: set[str], ambiguous: Mask) ->
 
 
 def _ambiguity(table: Columns, name: str, row: int) -> InputError:
-    readings = read_numerals(table.array(name)[row : row + 1])
-    point, comma = number_text(float(readings.point[0])), number_text(float(readings.comma[0]))
+    parsed = parse_numbers(table.array(name)[row : row + 1])
+    point, comma = number_text(float(parsed.point[0])), number_text(float(parsed.comma[0]))
     return table.cell_error(
         name,
         row,
@@ -190,31 +190,31 @@ def _ambiguity(table: Columns, name: str, row: int) -> InputError:
     )
 
 
-def _marks_shown(sample: Array) -> set[str]:
-    readings = read_numerals(sample)
-    return readings.marks if 2 * readings.numeric.sum() > len(sample) else set()
+def _marks_proved(sample: Array) -> set[str]:
+    parsed = parse_numbers(sample)
+    return parsed.marks if 2 * parsed.numeric.sum() > len(sample) else set()
 
 
-def read_numerals(text: Array) -> Readings:
+def parse_numbers(text: Array) -> ParsedNumbers:
     """Both readings of every cell. Only signs, currencies and the like are handled in Python."""
     if isinstance(text, pa.ChunkedArray):
         text = text.combine_chunks()
-    dressed = ~arrays.matches(text, _BARE) & arrays.mask(text.is_valid())
+    formatted = ~arrays.matches(text, _BARE) & arrays.mask(text.is_valid())
     percent = np.zeros(len(text), dtype=np.bool_)
     currencies: set[str] = set()
-    if dressed.any():
-        codes, values = arrays.distinct(text.filter(dressed))
-        parts = [_undress(value) for value in values.to_pylist()]
+    if formatted.any():
+        codes, values = arrays.distinct(text.filter(formatted))
+        parts = [_strip_symbols(value) for value in values.to_pylist()]
         bare = pa.array([digits for digits, _ in parts], pa.string()).take(codes)
-        text = pc.replace_with_mask(text, pa.array(dressed), bare)
-        percent[dressed] = np.array([unit == "%" for _, unit in parts])[codes]
+        text = pc.replace_with_mask(text, pa.array(formatted), bare)
+        percent[formatted] = np.array([unit == "%" for _, unit in parts])[codes]
         currencies = {unit for _, unit in parts} - {"", "%"}
     point, comma = _values(text, ".", ",", percent), _values(text, ",", ".", percent)
-    return Readings(point, comma, percent, frozenset(currencies))
+    return ParsedNumbers(point, comma, percent, frozenset(currencies))
 
 
 def _values(text: Array, mark: str, group: str, percent: Mask) -> Floats:
-    valid = arrays.matches(text, _grammar(mark, group))
+    valid = arrays.matches(text, _number_pattern(mark, group))
     digits = pc.replace_substring(text.filter(valid), group, "")
     if mark != ".":
         digits = pc.replace_substring(digits, mark, ".")
@@ -225,7 +225,7 @@ def _values(text: Array, mark: str, group: str, percent: Mask) -> Floats:
     return values
 
 
-def _undress(text: str) -> tuple[str | None, str]:
+def _strip_symbols(text: str) -> tuple[str | None, str]:
     """The sign and digits alone (None if `text` is no number), and the currency or "%"."""
     if len(text) > _LONGEST:
         return None, ""
@@ -236,7 +236,7 @@ def _undress(text: str) -> tuple[str | None, str]:
     if _INFINITY.fullmatch(text):
         return "1e999", ""
     bracketed = text.startswith("(") and text.endswith(")")
-    match = _DRESSED.fullmatch(text[1:-1].strip() if bracketed else text)
+    match = _FORMATTED.fullmatch(text[1:-1].strip() if bracketed else text)
     if match is None or bool(match["open"]) != bool(match["close"]):
         return None, ""
     signs = "-" * bracketed + "".join(match.group("outer", "open", "inner", "trailing"))
@@ -250,7 +250,7 @@ def _undress(text: str) -> tuple[str | None, str]:
     return ("" if signs in ("", "+") else "-") + digits + match["exponent"], unit
 
 
-def _grammar(mark: str, group: str) -> str:
+def _number_pattern(mark: str, group: str) -> str:
     """Digits with a decimal `mark`, and `group` between thousands (or lakhs: 12,34,567)."""
     grouped = f"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+"
     lakhs = "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" if group == "," else ""

@@ -8,7 +8,7 @@ import pyarrow as pa
 from dpzv.data.tables import arrays
 from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.date_columns import date_texts, dates
-from dpzv.data.tables.detection import spelled_kind
+from dpzv.data.tables.detection import text_kind
 from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.grid import Grid, Source
 from dpzv.data.tables.number_columns import numbers, plain_numbers
@@ -51,7 +51,7 @@ class Table(Columns):
         if not arrays.is_text(array) or plain_numbers(self, name) is not None:
             return cells
         counts = np.bincount(codes[codes >= 0], minlength=len(values))
-        kind = spelled_kind(values, counts, self.dialect.date_order)
+        kind = text_kind(values, counts, self.dialect.date_order)
         if kind == "number":
             respelled = [number_text(value) for value in numbers(self, name).tolist()]
         elif kind == "date":

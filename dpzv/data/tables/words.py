@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 
 _SPREADSHEET_ERRORS = {"#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
@@ -52,6 +53,18 @@ def category_key(value: str) -> str:
         return "0"
     digits = format(number, "f")
     return digits.rstrip("0").rstrip(".") if "." in digits else digits
+
+
+def is_boolean(values: Iterable[str]) -> bool:
+    """Whether all say yes or no. Single letters must be one pair: "t", "f", "n" are codes."""
+    keys = {category_key(value) for value in values} - PLACEHOLDERS
+    if not keys or not keys <= TRUTH.keys():
+        return False
+    words = {key for key in keys if len(key) > 1}
+    letters = {key for key in keys - words if key.isalpha()}
+    if not letters:
+        return bool(words)
+    return any(letters <= set(pair) for pair in BOOLEAN_PAIRS)
 
 
 def number_text(value: float) -> str:
