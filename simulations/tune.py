@@ -15,7 +15,7 @@ import torch
 
 import dpzv
 from dpzv.config.methods import OPEN_METHODS
-from dpzv.data import idx
+from dpzv.data.images import grey
 from dpzv.models.refit import Member, Refit
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Tuning
@@ -91,7 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--methods", nargs="+", choices=OPEN_METHODS, default=list(OPEN_METHODS))
     parser.add_argument("--regimes", nargs="+", choices=REGIMES, default=list(REGIMES))
     arguments = parser.parse_args()
-    with mock.patch.object(idx, "read_pixels", functools.cache(idx.read_pixels)):
+    with mock.patch.object(grey, "read_pixels", functools.cache(grey.read_pixels)):
         for method in arguments.methods:
             for regime in arguments.regimes:
                 search(method, regime)

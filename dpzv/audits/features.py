@@ -15,7 +15,7 @@ from dpzv.audits.staging import Stage
 from dpzv.audits.watching import StagedRun
 from dpzv.config import Config
 from dpzv.data import encoding
-from dpzv.data.images import ImageDataset
+from dpzv.data.images.dataset import ImageDataset
 from dpzv.models.encoders import LinearEncoder
 from dpzv.models.task import Task
 from dpzv.transport.messages import FILL, FINAL, STEP, Message

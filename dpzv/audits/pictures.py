@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from dpzv.config import Config
-from dpzv.data import images, pieces
+from dpzv.data import partition
 from dpzv.data.catalogue import DATASETS, Images
 
 _SHOWN = 10
@@ -41,6 +41,6 @@ def assemble(config: Config, roots: Mapping[str, Tensor]) -> dict[str, Any] | No
 
 def _places(side: int, index: int, clients: int, patches: bool) -> list[int]:
     if not patches:
-        return list(images.strip(side, index, clients))
-    box = pieces.box(side, index, clients, patches)
+        return list(partition.strip(side, index, clients))
+    box = partition.box(side, index, clients, patches)
     return [y * side + x for y in range(box.top, box.bottom) for x in range(box.left, box.right)]

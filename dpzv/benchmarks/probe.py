@@ -99,7 +99,7 @@ def _import_all(config: Config, client: str) -> None:
     section = config.client(client)
     # Arrow imports pandas when it first meets a Python value.
     text = section.encoder == "text"
-    modules = ["dpzv.data.texts", "pandas"] if text else ["dpzv.data.pictures"]
+    modules = ["dpzv.data.texts", "pandas"] if text else ["dpzv.data.images.decode"]
     if section.encoder in ("text", "vision"):
         described = load_config(str(section.pretrained), f"the encoder of client {client!r}")
         modules.append(import_extra("transformers").MODEL_MAPPING[type(described)].__module__)

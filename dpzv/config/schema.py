@@ -14,7 +14,7 @@ from dpzv.config import backbones
 from dpzv.config.marks import FREE, OFFERED, SHARED, SHARED_IF_CHANGED
 from dpzv.config.methods import METHODS, SEALED
 from dpzv.data.catalogue import DATASETS, OWN, Images, Texts
-from dpzv.data.pieces import grid
+from dpzv.data.partition import grid
 
 SERVER = "server"
 _ENCODERS = ("linear", "mlp", *backbones.BACKBONES)
@@ -451,7 +451,7 @@ class Config(Section):
         side, clients = self.data.side or dataset.side, len(self.client_names)
         if self.data.text:
             raise ValueError(f"data.text is for text, and {name} is images")
-        if dataset.reader and (self.data.hub or self.data.side):
+        if dataset.grey and (self.data.hub or self.data.side):
             raise ValueError(f'data.hub and data.side need data.dataset = "images", not {name!r}')
         if clients > side * side:
             raise ValueError(
@@ -461,7 +461,7 @@ class Config(Section):
             if grid(clients)[1] > side:
                 raise ValueError(f"{side} × {side} pixels cannot be cut into {clients} patches")
         elif clients > side and (
-            self.model.features == "wavelets" or self.has_backbone or not dataset.reader
+            self.model.features == "wavelets" or self.has_backbone or not dataset.grey
         ):
             what = "wavelets" if self.model.features == "wavelets" else "these strips"
             raise ValueError(f"{what} need whole pixel rows, so at most {side} data.clients")

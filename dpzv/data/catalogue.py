@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Images(NamedTuple):
     side: int  # pixels
-    reader: str | None = None  # for grey ones, the module with `read_pixels` and `read_labels`
+    grey: bool = False
     clients: int = 4
 
 
@@ -17,9 +17,9 @@ class Texts(NamedTuple):
 
 
 DATASETS: dict[str, Images | Texts] = {
-    "digits": Images(8, "dpzv.data.digits"),
-    "mnist": Images(28, "dpzv.data.idx"),
-    "fashion-mnist": Images(28, "dpzv.data.idx"),
+    "digits": Images(8, grey=True),
+    "mnist": Images(28, grey=True),
+    "fashion-mnist": Images(28, grey=True),
     "cifar10": Images(32),
     "images": Images(64),
     "amazon": Texts(("sentence",)),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dpzv.data import hub, parts, tables
+from dpzv.data import hub, predefined_splits, tables
 from dpzv.data.dataset import Labels
 from dpzv.errors import InputError
 from dpzv.text import quote
@@ -58,7 +58,7 @@ def from_files(
 ) -> Corpus:
     """`root` is one table, or a folder of them. Without `columns`, those with sentences count."""
     files = table_files(root)
-    held_out = parts.held_out([file.name for file in files])
+    held_out = predefined_splits.held_out([file.name for file in files])
     found: dict[str, list[list[str]]] = {}
     for file in sorted(files, key=lambda file: file.name in held_out):
         table = tables.read_table(party, file, None, dialect)
@@ -104,10 +104,10 @@ def _prose(sample: Mapping[str, Sequence[object]], origin: str) -> list[str]:
 
 def _corpus(found: Mapping[str, list[list[str]]]) -> Corpus:
     """`found` has each part's columns, the last of which is the label."""
-    held_out = parts.held_out(found)
+    held_out = predefined_splits.held_out(found)
     rows = [row for columns in found.values() for row in zip(*columns, strict=True)]
     is_test = [part in held_out for part, columns in found.items() for _ in columns[0]]
-    digests = [parts.digest(cell.encode() for cell in row[:-1]) for row in rows]
-    ordered = (rows[row] for row in parts.order(digests, is_test))
+    digests = [predefined_splits.digest(cell.encode() for cell in row[:-1]) for row in rows]
+    ordered = (rows[row] for row in predefined_splits.order(digests, is_test))
     *columns, labels = map(list, zip(*ordered, strict=True))
     return Corpus(columns, labels, sum(is_test))

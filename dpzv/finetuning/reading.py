@@ -13,7 +13,7 @@ import pyarrow.parquet
 
 from dpzv.config import SERVER
 from dpzv.data import hub, tables
-from dpzv.data.images import dataset_root
+from dpzv.data.downloads import dataset_root
 from dpzv.data.tables import Table
 from dpzv.data.tables.decoding import open_text
 from dpzv.data.tables.grid import Source

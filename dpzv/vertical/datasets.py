@@ -9,12 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpzv.config import SERVER, Config
-from dpzv.data import images, pieces
+from dpzv.data import partition
 from dpzv.data.catalogue import DATASETS, Images, Texts
 from dpzv.data.dataset import Labels, PartyDataset, numbered_keys
+from dpzv.data.downloads import dataset_root
+from dpzv.data.images import dataset as images
 
 if TYPE_CHECKING:
-    from dpzv.data.albums import Picture
+    from dpzv.data.images.sources import RawImage
     from dpzv.data.texts import Corpus
 
 
@@ -24,12 +26,12 @@ def open_labels(config: Config) -> tuple[PartyDataset, Labels]:
     if isinstance(dataset, Texts):
         corpus = _corpus(config, SERVER, dataset)
         labels, test_rows = corpus.classes(SERVER, stated), corpus.test_rows
-    elif dataset.reader:
+    elif dataset.grey:
         return images.read_image_labels(SERVER, name, _root(config))
     else:
-        from dpzv.data.pictures import read_classes
+        from dpzv.data.images.decode import read_classes
 
-        labels, test_rows = read_classes(_pictures(config), stated)
+        labels, test_rows = read_classes(_raw_images(config), stated)
     return images.without_features(SERVER, len(labels.values), test_rows), labels
 
 
@@ -38,8 +40,8 @@ def open_images(config: Config, client: str) -> PartyDataset:
     name, names, model = str(config.data.dataset), config.client_names, config.model
     dataset, wavelets = DATASETS[name], model.features == "wavelets"
     assert isinstance(dataset, Images)
-    if dataset.reader and config.data.cut != "patches":
-        pixels = images.strip(dataset.side, names.index(client), len(names))
+    if dataset.grey and config.data.cut != "patches":
+        pixels = partition.strip(dataset.side, names.index(client), len(names))
         return images.read_strip(client, name, _root(config), pixels, wavelets, model.components)
     values, test_rows = read_pixels(config, client)
     rows, channels, _, width = values.shape
@@ -54,33 +56,33 @@ def read_pixels(config: Config, client: str) -> tuple[NDArray[np.uint8], int]:
     dataset = DATASETS[name]
     assert isinstance(dataset, Images)
     side = config.data.side or dataset.side
-    box = pieces.box(side, names.index(client), len(names), config.data.cut == "patches")
-    if dataset.reader:
+    box = partition.box(side, names.index(client), len(names), config.data.cut == "patches")
+    if dataset.grey:
         return images.read_grey(name, _root(config), box)
-    from dpzv.data.pictures import read_pieces
+    from dpzv.data.images.decode import read_crops
 
-    return read_pieces(_pictures(config), side, box)
+    return read_crops(_raw_images(config), side, box)
 
 
-def read_passages(config: Config, client: str) -> tuple[list[str], pieces.Columns]:
+def read_passages(config: Config, client: str) -> tuple[list[str], partition.Columns]:
     """The rows' keys, and the client's columns of text."""
     dataset, names = DATASETS[str(config.data.dataset)], config.client_names
     assert isinstance(dataset, Texts)
     corpus = _corpus(config, client, dataset)
     keys = numbered_keys(len(corpus.labels), corpus.test_rows)
-    return keys, pieces.passage(corpus.columns, names.index(client), len(names))
+    return keys, partition.passage(corpus.columns, names.index(client), len(names))
 
 
 def _root(config: Config) -> Path:
-    return images.dataset_root(str(config.data.dataset), config.data.root)
+    return dataset_root(str(config.data.dataset), config.data.root)
 
 
-def _pictures(config: Config) -> Iterable["Picture"]:
-    from dpzv.data import albums
+def _raw_images(config: Config) -> Iterable["RawImage"]:
+    from dpzv.data.images import sources
 
     if config.data.hub:
-        return albums.from_hub(config.data.hub, config.server.label or "label")
-    return albums.from_files(str(config.data.dataset), _root(config))
+        return sources.from_hub(config.data.hub, config.server.label or "label")
+    return sources.from_files(str(config.data.dataset), _root(config))
 
 
 def _corpus(config: Config, party: str, dataset: Texts) -> "Corpus":

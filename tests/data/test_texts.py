@@ -6,8 +6,6 @@ import pytest
 from federations import require_data
 
 from dpzv.config import build_config
-from dpzv.data.dataset import make_keys
-from dpzv.data.split import split
 from dpzv.errors import InputError
 from dpzv.vertical import datasets
 
@@ -24,15 +22,15 @@ PAIRS = pd.DataFrame(
 def read(server=None, **data):
     """Each row as its clients' cells and its class, and how many rows are test rows."""
     config = build_config({"data": {"dataset": "texts"} | data, "server": server or {}})
-    holding, labels = datasets.open_labels(config)
+    dataset, labels = datasets.open_labels(config)
     passages = [datasets.read_passages(config, name) for name in config.client_names]
-    assert all(keys == holding.keys for keys, _ in passages)
+    assert all(keys == dataset.keys for keys, _ in passages)
     columns = [column for _, own in passages for column in own]
     rows = list(zip(*columns, (labels.classes[y] for y in labels.values), strict=True))
-    return rows, sum(key.startswith("t") for key in holding.keys)
+    return rows, sum(key.startswith("t") for key in dataset.keys)
 
 
-@pytest.mark.parametrize("source", ["root", "hub"])
+@pytest.mark.parametrize("source", ["root", pytest.param("hub", marks=pytest.mark.slow)])
 def test_each_client_gets_one_sentence_of_a_pair(tmp_path, source, monkeypatch):
     folder = tmp_path / "pairs"
     folder.mkdir()
@@ -47,6 +45,7 @@ def test_each_client_gets_one_sentence_of_a_pair(tmp_path, source, monkeypatch):
     assert (sorted(rows[:6]), sorted(rows[6:]), test_rows) == (expected[:6], expected[6:], 2)
 
 
+@pytest.mark.slow
 def test_a_split_whose_labels_are_withheld_is_not_the_test_set(tmp_path):
     from datasets import ClassLabel, Dataset, DatasetDict
 
@@ -82,11 +81,3 @@ def test_a_bad_data_set_is_named(tmp_path, keys, message):
     PAIRS.to_csv(tmp_path / "pairs.csv", index=False)
     with pytest.raises(InputError, match=message):
         read(**{"root": tmp_path} | keys)
-
-
-def test_a_row_limit_thins_both_files_alike():
-    keys = make_keys(map(str, range(800)), map(str, range(200)))
-    kept, counts = split(keys, 0, 0.1, 0.2, most=100)
-    assert (counts.train, counts.validation, counts.test) == (72, 8, 20)
-    assert [key[0] for key in kept] == ["m"] * 80 + ["t"] * 20
-    assert split(keys, 0, 0.1, 0.2, most=1000) == split(keys, 0, 0.1, 0.2)

@@ -3,7 +3,7 @@
 from dpzv.data.tables.columns import booleans, categories
 from dpzv.data.tables.date_columns import dates
 from dpzv.data.tables.detection import Detected, detect
-from dpzv.data.tables.dialect import Dialect
+from dpzv.data.tables.grid import Dialect
 from dpzv.data.tables.ids import id_mismatch_hint
 from dpzv.data.tables.labels import Labels, read_labels
 from dpzv.data.tables.number_columns import numbers

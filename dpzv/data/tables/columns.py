@@ -9,11 +9,10 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from dpzv.data.encoding import ColumnFormat
+from dpzv.data.limits import MAX_CATEGORIES
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.dialect import Dialect
-from dpzv.data.tables.grid import Grid, Source
-from dpzv.data.tables.limits import MAX_CATEGORIES
+from dpzv.data.tables.grid import Dialect, Grid, Source
 from dpzv.data.tables.words import (
     MISSING,
     TRUTH,

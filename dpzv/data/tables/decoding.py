@@ -12,9 +12,9 @@ from typing import IO, cast
 
 import charset_normalizer
 
-from dpzv.data import expansion
+from dpzv.data import limits
+from dpzv.data.limits import MAX_LINE_CHARS
 from dpzv.data.tables.grid import Source
-from dpzv.data.tables.limits import MAX_LINE_CHARS
 from dpzv.text import quote
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # in order of preference
@@ -71,10 +71,10 @@ def _check_expansion(source: Source, path: Path) -> None:
     file = path.stat().st_size, source.place(), "If it is a real table, decompress it first."
     size = rows = cells = 0
     for block in _blocks(path):
-        expansion.BYTES.check(size := size + len(block), *file)
-        expansion.ROWS.check(rows := rows + _line_ends(block), *file)
+        limits.BYTES.check(size := size + len(block), *file)
+        limits.ROWS.check(rows := rows + _line_ends(block), *file)
         cells += len(block) - len(block.translate(None, b",;\t|\n"))
-        expansion.CELLS.check(cells, *file)
+        limits.CELLS.check(cells, *file)
 
 
 def _sample(path: Path) -> bytes:

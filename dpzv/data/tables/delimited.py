@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dpzv.data.limits import HEAD_ROWS, MAX_CELL_CHARS, MAX_COLUMNS
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array
 from dpzv.data.tables.decoding import open_text
-from dpzv.data.tables.dialect import Dialect
-from dpzv.data.tables.grid import Grid, Source, is_id
+from dpzv.data.tables.grid import Dialect, Grid, Source, is_id
 from dpzv.data.tables.header import (
     Header,
     find_header,
@@ -27,7 +27,6 @@ from dpzv.data.tables.header import (
     usual,
     width,
 )
-from dpzv.data.tables.limits import HEAD_ROWS, MAX_CELL_CHARS, MAX_COLUMNS
 from dpzv.data.tables.words import count_of
 from dpzv.data.tables.writer import unguard, unguard_all
 from dpzv.errors import InputError

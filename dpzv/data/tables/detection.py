@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from dpzv.data.limits import MAX_CATEGORIES
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
 from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.date_columns import iso_stamps, parse_dates
-from dpzv.data.tables.limits import MAX_CATEGORIES
 from dpzv.data.tables.number_columns import numbers, parse_numbers
 from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, is_boolean
 

@@ -1,13 +1,14 @@
-"""What each file format hands over: named columns, and where every row came from."""
+"""What each format's reader is given, and the named columns that it hands back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dpzv.data.limits import MAX_COLUMNS
 from dpzv.data.tables.arrays import Array
-from dpzv.data.tables.limits import MAX_COLUMNS
 from dpzv.data.tables.words import name_key
 from dpzv.errors import InputError
 
@@ -89,3 +90,15 @@ class Grid:
 def is_id(name: object, ids: Sequence[str]) -> bool:
     """Whether `name` is that of one of the ID columns."""
     return name is not None and name_key(str(name)) in map(name_key, ids)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """Each field is a key of the party's config section. None means: detect it."""
+
+    header: tuple[str, ...] | None = None  # column names, for a file without a header row
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    sheet: str | None = None

@@ -12,10 +12,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from dpzv.data.limits import MAX_CLASSES
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Mask
 from dpzv.data.tables.columns import Columns
-from dpzv.data.tables.limits import MAX_CLASSES
 from dpzv.data.tables.number_columns import numbers, parse_numbers
 from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, count_of
 from dpzv.text import quote

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
 
-from dpzv.data import expansion
+from dpzv.data import limits
 from dpzv.data.tables.arrays import Array
 from dpzv.data.tables.frames import typed_grid
 from dpzv.data.tables.grid import Grid, Source, is_id
@@ -63,7 +63,7 @@ def _check_expansion(
 ) -> None:
     about = file_bytes, source.place(), "If it is a real table, save it as CSV."
     groups = [file.metadata.row_group(at) for at in range(file.num_row_groups)]
-    expansion.ROWS.check(sum(group.num_rows for group in groups), *about)
+    limits.ROWS.check(sum(group.num_rows for group in groups), *about)
     total = 0
     for at, leaf in enumerate(file.schema):
         if leaf.path not in names and leaf.path.partition(".")[0] not in names:
@@ -71,12 +71,12 @@ def _check_expansion(
         chunks = [group.column(at) for group in groups]
         width = leaf.length or _WIDTHS.get(leaf.physical_type, 8)
         stated = sum(max(each.num_values * width, each.total_uncompressed_size) for each in chunks)
-        expansion.VALUE_BYTES.check(total + stated, *about)
+        limits.VALUE_BYTES.check(total + stated, *about)
         total += width * sum(chunk.num_values for chunk in chunks)
         if leaf.physical_type == "BYTE_ARRAY" and leaf.path in names:
             encodings = {encoding for chunk in chunks for encoding in chunk.encodings}
             for size in _text_sizes(raw, file.metadata, leaf.path, encodings):
-                expansion.VALUE_BYTES.check(total := total + size, *about)
+                limits.VALUE_BYTES.check(total := total + size, *about)
 
 
 def _text_sizes(raw: IO[bytes], metadata: Any, name: str, encodings: set[str]) -> Iterator[int]:

@@ -10,15 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dpzv.data.limits import MAX_CELL_CHARS
 from dpzv.data.tables import arrays
 from dpzv.data.tables.columns import suggestion
 from dpzv.data.tables.delimited import read_delimited
-from dpzv.data.tables.dialect import Dialect
 from dpzv.data.tables.frames import read_frame
-from dpzv.data.tables.grid import Grid, Source, is_id
+from dpzv.data.tables.grid import Dialect, Grid, Source, is_id
 from dpzv.data.tables.header import has_numbers
 from dpzv.data.tables.ids import joined_ids
-from dpzv.data.tables.limits import MAX_CELL_CHARS
 from dpzv.data.tables.parquet import read_parquet
 from dpzv.data.tables.table import Table
 from dpzv.data.tables.words import count_of, name_key

@@ -9,8 +9,7 @@ from dpzv.data.tables import arrays
 from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.date_columns import date_texts, dates
 from dpzv.data.tables.detection import text_kind
-from dpzv.data.tables.dialect import Dialect
-from dpzv.data.tables.grid import Grid, Source
+from dpzv.data.tables.grid import Dialect, Grid, Source
 from dpzv.data.tables.number_columns import numbers, plain_numbers
 from dpzv.data.tables.words import MISSING, number_text
 

@@ -12,12 +12,11 @@ from typing import IO, Any
 
 import numpy as np
 
-from dpzv.data import expansion
-from dpzv.data.tables.dialect import Dialect
+from dpzv.data import limits
+from dpzv.data.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_XLSX_BYTES
 from dpzv.data.tables.frames import object_column, object_ids, object_text
-from dpzv.data.tables.grid import Grid, Source, is_id
+from dpzv.data.tables.grid import Dialect, Grid, Source, is_id
 from dpzv.data.tables.header import Header, find_header, no_header_error, notify_titles
-from dpzv.data.tables.limits import HEAD_ROWS, MAX_SHEET_ROWS, MAX_XLSX_BYTES
 from dpzv.data.tables.words import name_key
 from dpzv.text import quote
 
@@ -77,7 +76,7 @@ class _RowReader:
     def check_archive(self, file: IO[bytes]) -> None:
         with zipfile.ZipFile(file) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            expansion.WORKBOOK_BYTES.check(size, *self._about)
+            limits.WORKBOOK_BYTES.check(size, *self._about)
             if size > MAX_XLSX_BYTES:
                 raise self.source.error(
                     f"the workbook decompresses to {size:,} bytes, and the limit is "
@@ -87,13 +86,11 @@ class _RowReader:
             for member in archive.infolist():
                 with archive.open(member) as part:
                     while block := part.read(1 << 20):
-                        expansion.WORKBOOK_TAGS.check(
-                            tags := tags + block.count(b"<"), *self._about
-                        )
+                        limits.WORKBOOK_TAGS.check(tags := tags + block.count(b"<"), *self._about)
 
     def count_cells(self, cells: int) -> None:
         self._cells += cells
-        expansion.WORKBOOK_CELLS.check(self._cells, *self._about)
+        limits.WORKBOOK_CELLS.check(self._cells, *self._about)
 
     def rows(self, sheet: Any) -> Iterator[tuple[int, list[object]]]:
         """The non-blank rows with their numbers, each up to its last filled cell."""
@@ -110,7 +107,7 @@ class _RowReader:
                 row.pop()
             if row:
                 self._characters += sum(len(each) for each in row if type(each) is str)
-                expansion.WORKBOOK_TEXT.check(self._characters, *self._about)
+                limits.WORKBOOK_TEXT.check(self._characters, *self._about)
                 yield number, row
 
 

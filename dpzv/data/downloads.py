@@ -1,5 +1,6 @@
-"""Fetching a known data set with torchvision."""
+"""Where a known data set lies on disk, and fetching it with torchvision."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,19 @@ from dpzv import storage
 from dpzv.errors import InputError
 
 _SECONDS = 600
+_DEBIAN = Path("/usr/share/datasets")
+
+
+def dataset_root(name: str, root: str | None) -> Path:
+    """`root`, else the data set's folder under $DPZV_DATA, else Debian's, else the cache."""
+    if root is not None:
+        return Path(root)
+    shared = Path(setting) if (setting := os.environ.get("DPZV_DATA")) else None
+    for folder in shared, _DEBIAN:
+        if folder is not None and (folder / name).is_dir():
+            return folder / name
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dpzv"
+    return (shared or cache) / name
 
 
 def download(name: str, its_class: str, root: Path, files: str) -> None:

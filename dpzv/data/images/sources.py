@@ -12,14 +12,13 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from dpzv.data import expansion, hub
-from dpzv.data.downloading import download
-from dpzv.data.parts import held_out
+from dpzv.data import hub, limits
+from dpzv.data.downloads import download
+from dpzv.data.predefined_splits import held_out
 from dpzv.errors import InputError
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".ppm", ".pgm", ".tif", ".tiff", ".webp")
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".zip")
-_LARGEST_FILE = 2**28
 _DAMAGE = (
     EOFError,
     OSError,
@@ -31,18 +30,18 @@ _DAMAGE = (
 )
 
 
-class Picture(NamedTuple):
+class RawImage(NamedTuple):
     path: tuple[str, ...]  # the folders, which name its split and class, then the file
     content: bytes | NDArray[np.uint8]  # a file's bytes, or pixels [height, width, 3]
 
 
-def from_files(name: str, root: Path) -> Iterator[Picture]:
+def from_files(name: str, root: Path) -> Iterator[RawImage]:
     """`root` is an image folder, an archive of one, or a folder that holds one such archive."""
     try:
         if root.is_dir() and (files := _image_files(root)):
             for file in files:
                 _require_small(file, file.stat().st_size)
-                yield Picture(file.relative_to(root).parts, file.read_bytes())
+                yield RawImage(file.relative_to(root).parts, file.read_bytes())
         elif archive := _archive(root):
             yield from _from_archive(archive)
         elif name == "cifar10":
@@ -57,7 +56,7 @@ def from_files(name: str, root: Path) -> Iterator[Picture]:
         raise InputError(f"data.root: {root} is damaged or cannot be read: {error}") from error
 
 
-def from_hub(name: str, label: str) -> Iterator[Picture]:
+def from_hub(name: str, label: str) -> Iterator[RawImage]:
     splits = hub.load_splits(name, label)
     from datasets import Image
 
@@ -70,7 +69,7 @@ def from_hub(name: str, label: str) -> Iterator[Picture]:
         for row, (file, its_class) in enumerate(zip(files, hub.labels(split, label), strict=True)):
             if file and its_class:
                 path = "test" if part in test_splits else "train", its_class, f"row {row}"
-                yield Picture(path, file["bytes"] or Path(file["path"]).read_bytes())
+                yield RawImage(path, file["bytes"] or Path(file["path"]).read_bytes())
 
 
 def _is_hidden(name: str) -> bool:
@@ -112,16 +111,16 @@ def _archive(root: Path) -> Path | None:
     return found[0] if found else None
 
 
-def _from_archive(archive: Path) -> Iterator[Picture]:
+def _from_archive(archive: Path) -> Iterator[RawImage]:
     """Nothing is unpacked to disk."""
     about = archive.stat().st_size, f"data.root: {archive}", "If it holds real images, unpack it."
     total = 0
     for count, (name, size, file) in enumerate(_members(archive), 1):
-        expansion.ARCHIVE_ENTRIES.check(count, *about)
-        expansion.BYTES.check(total := total + size, *about)
+        limits.ARCHIVE_ENTRIES.check(count, *about)
+        limits.BYTES.check(total := total + size, *about)
         if file and _is_image(path := PurePosixPath(name).parts):
             _require_small(name, size)
-            yield Picture(path, file.read(size))
+            yield RawImage(path, file.read(size))
 
 
 def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
@@ -142,11 +141,12 @@ def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
 
 
 def _require_small(name: object, size: int) -> None:
-    if size > _LARGEST_FILE:
-        raise InputError(f"data.root: {name} is over {_LARGEST_FILE >> 20} MiB. Shrink the image.")
+    if size > limits.MAX_IMAGE_BYTES:
+        most = limits.MAX_IMAGE_BYTES >> 20
+        raise InputError(f"data.root: {name} is over {most} MiB. Shrink the image.")
 
 
-def _from_torchvision(root: Path) -> Iterator[Picture]:
+def _from_torchvision(root: Path) -> Iterator[RawImage]:
     from torchvision.datasets import CIFAR10
 
     if not (root / "cifar-10-batches-py").is_dir() or (root / ".lock").exists():
@@ -155,4 +155,4 @@ def _from_torchvision(root: Path) -> Iterator[Picture]:
         # torchvision opens these files only if they have their published checksums.
         found = CIFAR10(root, train=part == "train")
         for row, (pixels, target) in enumerate(zip(found.data, found.targets, strict=True)):
-            yield Picture((part, found.classes[target], f"row {row}"), pixels)
+            yield RawImage((part, found.classes[target], f"row {row}"), pixels)

@@ -1,6 +1,7 @@
-"""MNIST and Fashion-MNIST in the IDX format, from a folder or downloaded by torchvision."""
+"""The known grey data sets: MNIST and Fashion-MNIST as IDX files, and scikit-learn's digits."""
 
 import gzip
+import importlib.util
 import math
 import struct
 import zlib
@@ -9,33 +10,28 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from dpzv.data import expansion
-from dpzv.data.downloading import download
+from dpzv.data import limits
+from dpzv.data.downloads import download
 from dpzv.errors import InputError
 
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
-_DEBIAN = Path("/usr/share/datasets")
 _CHUNK_ROWS = 4096
 
 
 def read_pixels(name: str, root: Path, pixels: range) -> tuple[NDArray[np.uint8], int]:
     """[rows, pixels] from 0 to 255, and how many of the last rows are test rows."""
+    if name == "digits":
+        return (_digits(pixels) * 255 // 16).astype(np.uint8), 0
     return _both(name, root, "images-idx3-ubyte", (28, 28), pixels)
 
 
 def read_labels(name: str, root: Path) -> tuple[NDArray[np.int64], int]:
+    if name == "digits":
+        return _digits(range(64, 65))[:, 0], 0
     labels, test_rows = _both(name, root, "labels-idx1-ubyte", (), range(1))
     if labels.max(initial=0) > 9:
         raise InputError(f"the {name} labels in {root} are not all from 0 to 9")
     return labels[:, 0].astype(np.int64), test_rows
-
-
-def default_root(name: str, shared: Path | None, cache: Path) -> Path:
-    """The data set's folder under `shared` if it is there, else Debian's, else the cache."""
-    for folder in shared, _DEBIAN:
-        if folder is not None and (folder / name).is_dir():
-            return folder / name
-    return (shared or cache) / name
 
 
 def _both(
@@ -80,8 +76,8 @@ def _read(path: Path, shape: tuple[int, ...], keep: range) -> NDArray[np.uint8]:
                 raise ValueError("its header is not that of this data set's IDX file")
             if path.suffix == ".gz":
                 about = path.stat().st_size, str(path), "If it is the data set, decompress it."
-                expansion.ROWS.check(rows, *about)
-                expansion.BYTES.check(rows * size, *about)
+                limits.ROWS.check(rows, *about)
+                limits.BYTES.check(rows * size, *about)
             chunks = []
             for start in range(0, rows, _CHUNK_ROWS):
                 count = min(_CHUNK_ROWS, rows - start)
@@ -90,3 +86,12 @@ def _read(path: Path, shape: tuple[int, ...], keep: range) -> NDArray[np.uint8]:
             return np.concatenate(chunks)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short: {error}") from error
+
+
+def _digits(columns: range) -> NDArray[np.int64]:
+    """Of the UCI handwritten digits (Alpaydin and Kaynak): 64 pixels, then the label."""
+    # `load_digits` would put the labels, and all of scikit-learn, into every client.
+    package = importlib.util.find_spec("sklearn")
+    assert package is not None
+    path = Path(str(package.origin)).parent / "datasets" / "data" / "digits.csv.gz"
+    return np.loadtxt(path, np.int64, delimiter=",", usecols=columns, ndmin=2)

@@ -15,7 +15,8 @@ import pytest
 from PIL import Image
 
 from dpzv.config import build_config
-from dpzv.data import expansion, idx
+from dpzv.data import limits
+from dpzv.data.images import grey
 from dpzv.data.tables import read_table
 from dpzv.errors import InputError
 from dpzv.vertical import datasets
@@ -30,14 +31,14 @@ def shrink(monkeypatch):
     """Lowers a limit where reaching the real one would take seconds."""
 
     def lower(name, free):
-        limit = getattr(expansion, name)
-        monkeypatch.setattr(expansion, name, limit._replace(free=free))
+        limit = getattr(limits, name)
+        monkeypatch.setattr(limits, name, limit._replace(free=free))
 
     return lower
 
 
 def test_a_limit_grows_with_the_file():
-    limit = expansion.Limit("rows", 100, 2)
+    limit = limits.ExpansionLimit("rows", 100, 2)
     for most, file_bytes in (100, 10), (2000, 1000):
         limit.check(most, file_bytes, "", "")
         with refused("rows"):
@@ -95,6 +96,7 @@ FAR = b'<row><c r="XFD1"/></row>'
 SHARED = b'<row><c t="s"><v>0</v></c></row>'
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("row", "count", "unit"),
     [
@@ -166,6 +168,6 @@ def test_idx(tmp_path):
         gzip.compress(struct.pack(">2I", 0x801, 4 * 10**8))
     )
     with refused("bytes"):
-        idx.read_pixels("mnist", tmp_path, range(784))
+        grey.read_pixels("mnist", tmp_path, range(784))
     with refused("rows"):
-        idx.read_labels("mnist", tmp_path)
+        grey.read_labels("mnist", tmp_path)

@@ -1,4 +1,4 @@
-"""Which piece of an image or of a text each client holds."""
+"""Which part of an image or of a text each client holds."""
 
 import math
 from collections.abc import Sequence
@@ -26,6 +26,13 @@ def box(side: int, index: int, clients: int, patches: bool) -> Box:
     rows, columns = grid(clients) if patches else (clients, 1)
     down, across = _share(side, index // columns, rows), _share(side, index % columns, columns)
     return Box(down.start, down.stop, across.start, across.stop)
+
+
+def strip(side: int, index: int, clients: int) -> range:
+    """A client's pixels: whole pixel rows while there are enough, else an even run of pixels."""
+    unit = side if clients <= side else 1
+    count = side * side // unit
+    return range(unit * (count * index // clients), unit * (count * (index + 1) // clients))
 
 
 def passage(columns: Columns, index: int, clients: int) -> Columns:

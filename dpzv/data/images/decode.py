@@ -11,36 +11,36 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from dpzv.data import expansion, parts
-from dpzv.data.albums import Picture
+from dpzv.data import limits, predefined_splits
 from dpzv.data.dataset import Labels
-from dpzv.data.pieces import Box
+from dpzv.data.images.sources import RawImage
+from dpzv.data.partition import Box
 from dpzv.errors import InputError
 from dpzv.text import quote
 
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP")
 
 
-def read_pieces(pictures: Iterable[Picture], side: int, box: Box) -> tuple[NDArray[np.uint8], int]:
+def read_crops(raws: Iterable[RawImage], side: int, box: Box) -> tuple[NDArray[np.uint8], int]:
     """[rows, 3, height, width], and how many of the last rows are test rows."""
     content = bytearray()
 
-    def decoded() -> Iterator[Picture]:
-        for picture in pictures:
-            pixels = _square(picture, side)[box.top : box.bottom, box.left : box.right]
+    def decoded() -> Iterator[RawImage]:
+        for raw in raws:
+            pixels = _square(raw, side)[box.top : box.bottom, box.left : box.right]
             content.extend(pixels.transpose(2, 0, 1).tobytes())
-            yield picture
+            yield raw
 
     rows, _, test_rows = _arrange(decoded())
     shape = len(rows), 3, box.bottom - box.top, box.right - box.left
-    pieces = np.frombuffer(content, np.uint8).reshape(shape)
+    crops = np.frombuffer(content, np.uint8).reshape(shape)
     for line in np.ndindex(shape[1:3]):  # a line of pixels at a time, so they are never held twice
-        pieces[:, *line] = pieces[rows, *line]
-    return pieces, test_rows
+        crops[:, *line] = crops[rows, *line]
+    return crops, test_rows
 
 
-def read_classes(pictures: Iterable[Picture], stated: Sequence[str] | None) -> tuple[Labels, int]:
-    _, names, test_rows = _arrange(pictures)
+def read_classes(raws: Iterable[RawImage], stated: Sequence[str] | None) -> tuple[Labels, int]:
+    _, names, test_rows = _arrange(raws)
     classes = tuple(stated or sorted(set(names[: len(names) - test_rows])))
     index = {name: number for number, name in enumerate(classes)}
     if len(classes) < 2:
@@ -52,46 +52,46 @@ def read_classes(pictures: Iterable[Picture], stated: Sequence[str] | None) -> t
     return Labels(values, np.ones(len(values), bool), classes, stated is not None), test_rows
 
 
-def _arrange(pictures: Iterable[Picture]) -> tuple[list[int], list[str], int]:
-    """The pictures' places and classes in the data set's order, and how many are test rows."""
+def _arrange(raws: Iterable[RawImage]) -> tuple[list[int], list[str], int]:
+    """The images' places and classes in the data set's order, and how many are test rows."""
     paths, digests = [], []
-    for picture in pictures:
-        paths.append(tuple(map(sys.intern, picture.path)))
-        digests.append(parts.digest([bytes(picture.content)]))
+    for raw in raws:
+        paths.append(tuple(map(sys.intern, raw.path)))
+        digests.append(predefined_splits.digest([bytes(raw.content)]))
     if not paths:
         raise InputError("data.root: the archive holds no images")
     levels = zip(*(path[:-2] for path in paths), strict=False)
     shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))  # around them all
     firsts = {path[shared] for path in paths}
-    in_parts = all(map(parts.is_part, firsts))
-    held_out = parts.held_out(firsts) if in_parts else set()
-    depth = shared + in_parts
+    in_splits = all(map(predefined_splits.is_split_name, firsts))
+    held_out = predefined_splits.held_out(firsts) if in_splits else set()
+    depth = shared + in_splits
     for path in (path for path in paths if len(path) < depth + 2):
         raise InputError(
             f"data.root: the image {'/'.join(path)!r} is in no class's folder. Lay the images out "
             "as CLASS/FILE, or as train/CLASS/FILE and test/CLASS/FILE."
         )
     is_test = [path[shared] in held_out for path in paths]
-    rows = parts.order(digests, is_test)
+    rows = predefined_splits.order(digests, is_test)
     # macOS spells accents in file names in another way.
     classes = [unicodedata.normalize("NFC", paths[row][depth]) for row in rows]
     return rows, classes, sum(is_test)
 
 
-def _square(picture: Picture, side: int) -> NDArray[np.uint8]:
+def _square(raw: RawImage, side: int) -> NDArray[np.uint8]:
     """[side, side, 3]: upright, scaled until the shorter side fits, and cut to the middle."""
-    name = f"the image {'/'.join(picture.path)!r}"
+    name = f"the image {'/'.join(raw.path)!r}"
     image: Image.Image
     try:
-        if isinstance(picture.content, bytes):
+        if isinstance(raw.content, bytes):
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(io.BytesIO(picture.content), formats=_FORMATS)
+                image = Image.open(io.BytesIO(raw.content), formats=_FORMATS)
             image.draft("RGB", (side, side))  # a large JPEG decodes faster at a smaller scale
-            pixels, size = image.width * image.height, len(picture.content)
-            expansion.PIXELS.check(pixels, size, name, "Shrink or remove it.")
+            pixels, size = image.width * image.height, len(raw.content)
+            limits.PIXELS.check(pixels, size, name, "Shrink or remove it.")
             ImageOps.exif_transpose(image, in_place=True)
         else:
-            image = Image.fromarray(picture.content)
+            image = Image.fromarray(raw.content)
         if image.mode.startswith("I"):  # 16 bits, which a conversion would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:

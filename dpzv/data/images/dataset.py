@@ -1,10 +1,7 @@
-"""One client's piece of every image."""
+"""One client's part of every image, and its features."""
 
-import importlib
-import os
 from collections.abc import Iterable
 from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import torch
@@ -12,29 +9,14 @@ from numpy.typing import NDArray
 
 from dpzv.data.catalogue import DATASETS, Images
 from dpzv.data.dataset import Labels, Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
-from dpzv.data.idx import default_root
-from dpzv.data.pieces import Box
+from dpzv.data.images import grey
+from dpzv.data.images.wavelets import wavelet_features
+from dpzv.data.partition import Box
 from dpzv.data.projection import fit_projection
-from dpzv.data.wavelets import wavelet_features
 
 _CLASSES = tuple(str(digit) for digit in range(10))
 # A row's own mean is nearly removed. It would swamp the clip norm, yet it tells a little.
 _CENTRING = 0.8
-
-
-def strip(side: int, index: int, clients: int) -> range:
-    """A client's pixels: whole pixel rows while there are enough, else an even run of pixels."""
-    unit = side if clients <= side else 1
-    count = side * side // unit
-    return range(unit * (count * index // clients), unit * (count * (index + 1) // clients))
-
-
-def dataset_root(name: str, root: str | None) -> Path:
-    if root is not None:
-        return Path(root)
-    shared = os.environ.get("DPZV_DATA")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "dpzv"
-    return default_root(name, Path(shared) if shared else None, cache)
 
 
 class ImageDataset(PartyDataset):
@@ -91,21 +73,21 @@ class ImageDataset(PartyDataset):
 def read_strip(
     party: str, name: str, root: Path, pixels: range, wavelets: bool, components: int | None
 ) -> ImageDataset:
-    side, reader = _grey(name)
-    values, test_rows = reader.read_pixels(name, root, pixels)
+    side = _side(name)
+    values, test_rows = grey.read_pixels(name, root, pixels)
     return ImageDataset(party, values, test_rows, side if wavelets else None, components)
 
 
 def read_grey(name: str, root: Path, box: Box) -> tuple[NDArray[np.uint8], int]:
     """[rows, 1, height, width], and how many of the last rows are test rows."""
-    side, reader = _grey(name)
-    values, test_rows = reader.read_pixels(name, root, range(box.top * side, box.bottom * side))
-    pieces = values.reshape(len(values), 1, -1, side)[..., box.left : box.right]
-    return np.ascontiguousarray(pieces), test_rows
+    side = _side(name)
+    values, test_rows = grey.read_pixels(name, root, range(box.top * side, box.bottom * side))
+    crops = values.reshape(len(values), 1, -1, side)[..., box.left : box.right]
+    return np.ascontiguousarray(crops), test_rows
 
 
 def read_image_labels(party: str, name: str, root: Path) -> tuple[ImageDataset, Labels]:
-    values, test_rows = _grey(name)[1].read_labels(name, root)
+    values, test_rows = grey.read_labels(name, root)
     labels = Labels(values, np.ones(len(values), bool), _CLASSES, classes_stated=True)
     return without_features(party, len(values), test_rows), labels
 
@@ -114,7 +96,7 @@ def without_features(party: str, rows: int, test_rows: int) -> ImageDataset:
     return ImageDataset(party, np.empty((rows, 0), np.uint8), test_rows)
 
 
-def _grey(name: str) -> tuple[int, ModuleType]:
+def _side(name: str) -> int:
     dataset = DATASETS[name]
     assert isinstance(dataset, Images)
-    return dataset.side, importlib.import_module(str(dataset.reader))
+    return dataset.side

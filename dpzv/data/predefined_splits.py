@@ -9,7 +9,7 @@ _HELD_OUT = ("test", "testing", "heldout", "dev", "validation", "valid", "val")
 _TRAINING = ("train", "training")
 
 
-def is_part(name: str) -> bool:
+def is_split_name(name: str) -> bool:
     return name.lower() in (*_TRAINING, *_HELD_OUT)
 
 

@@ -5,14 +5,13 @@ import pytest
 from PIL import Image
 
 from dpzv.config import build_config
-from dpzv.data import pieces
 from dpzv.errors import InputError
 from dpzv.vertical import datasets
 
 COLOURS = {"blue": (0, 0, 200), "red": (200, 0, 0)}
 
 
-def write_album(root, parts=("train", "test"), count=6):
+def write_folder(root, parts=("train", "test"), count=6):
     """Noise of 8 × 8 pixels, whose first pixel has its class's colour. Returns them by part."""
     random, written = np.random.default_rng(0), {part: [] for part in parts}
     for part in parts:
@@ -36,7 +35,7 @@ def read(**data):
 
 
 def test_every_image_keeps_its_class_and_part_and_the_order_hides_the_class(tmp_path):
-    written = write_album(tmp_path)
+    written = write_folder(tmp_path)
     pixels, test_rows, labels = read(root=tmp_path)
     assert sorted(map(bytes, pixels[-test_rows:])) == sorted(written["test"])
     assert sorted(map(bytes, pixels[:-test_rows])) == sorted(written["train"])
@@ -46,10 +45,10 @@ def test_every_image_keeps_its_class_and_part_and_the_order_hides_the_class(tmp_
     assert np.count_nonzero(np.diff(labels.values[:-test_rows])) > 2
 
 
-@pytest.mark.parametrize("form", ["gztar", "zip", "datasets"])
+@pytest.mark.parametrize("form", ["gztar", "zip", pytest.param("datasets", marks=pytest.mark.slow)])
 def test_an_archive_or_datasets_gives_what_the_folder_gives(tmp_path, form, monkeypatch):
-    folder = tmp_path / "album"
-    write_album(folder)
+    folder = tmp_path / "photos"
+    write_folder(folder)
     expected = read(root=folder)
     if form == "datasets":
         monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
@@ -57,7 +56,7 @@ def test_an_archive_or_datasets_gives_what_the_folder_gives(tmp_path, form, monk
     else:
         (folder / "train" / "red" / "._0.png").write_bytes(b"a Mac's note")
         (folder / "train" / "Thumbs.db").write_bytes(b"")
-        shutil.make_archive(tmp_path / "packed" / "album", form, tmp_path, "album")
+        shutil.make_archive(tmp_path / "packed" / "photos", form, tmp_path, "photos")
         found = read(root=tmp_path / "packed")
     assert np.array_equal(found[0], expected[0])
     assert found[1] == expected[1] == 12
@@ -66,23 +65,13 @@ def test_an_archive_or_datasets_gives_what_the_folder_gives(tmp_path, form, monk
 
 @pytest.mark.parametrize("dataset", ["images", "digits"])
 def test_four_patches_make_up_the_image(tmp_path, dataset):
-    write_album(tmp_path, parts=("",))
+    write_folder(tmp_path, parts=("",))
     data = {"dataset": dataset, "root": tmp_path, "side": 8 if dataset == "images" else None}
     whole = datasets.read_pixels(describe(**data), "client1")[0]
     config = describe(**data, clients=4, cut="patches")
     a, b, c, d = (datasets.read_pixels(config, name)[0] for name in config.client_names)
     assert np.array_equal(np.block([[a, b], [c, d]]), whole)
     assert datasets.open_images(config, "client4").raw_width(None) == d[0].size
-
-
-@pytest.mark.parametrize("patches", [False, True])
-@pytest.mark.parametrize("clients", [1, 2, 3, 6, 7])
-def test_boxes_cover_every_pixel_once(clients, patches):
-    covered = np.zeros((10, 10), int)
-    for index in range(clients):
-        box = pieces.box(10, index, clients, patches)
-        covered[box.top : box.bottom, box.left : box.right] += 1
-    assert (covered == 1).all()
 
 
 def test_images_of_any_mode_size_and_orientation_look_as_a_viewer_shows_them(tmp_path):
@@ -111,8 +100,8 @@ def test_images_of_any_mode_size_and_orientation_look_as_a_viewer_shows_them(tmp
         ("test/green/0.png", None, "class 'green', which the training images lack"),
     ],
 )
-def test_a_bad_album_is_named(tmp_path, file, content, message):
-    write_album(tmp_path, count=1)
+def test_a_bad_folder_is_named(tmp_path, file, content, message):
+    write_folder(tmp_path, count=1)
     (tmp_path / file).parent.mkdir(exist_ok=True)
     (tmp_path / file).write_bytes(content or (tmp_path / "train/blue/0.png").read_bytes())
     with pytest.raises(InputError, match=message):
@@ -122,9 +111,9 @@ def test_a_bad_album_is_named(tmp_path, file, content, message):
 def test_a_missing_folder_and_a_cut_archive_are_named(tmp_path):
     with pytest.raises(InputError, match="nothing does not exist"):
         read(root=tmp_path / "nothing")
-    write_album(tmp_path / "album")
-    shutil.make_archive(tmp_path / "album", "gztar", tmp_path / "album")
-    archive = tmp_path / "album.tar.gz"
+    write_folder(tmp_path / "photos")
+    shutil.make_archive(tmp_path / "photos", "gztar", tmp_path / "photos")
+    archive = tmp_path / "photos.tar.gz"
     archive.write_bytes(archive.read_bytes()[:3000])
-    with pytest.raises(InputError, match=r"album\.tar\.gz is damaged"):
+    with pytest.raises(InputError, match=r"photos\.tar\.gz is damaged"):
         read(root=archive)

@@ -1,0 +1,1 @@
+"""Image data sets: their files, their pixels, and a client's features."""
