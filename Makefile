@@ -4,13 +4,16 @@ BIN := .venv/bin
 export FLWR_TELEMETRY_ENABLED := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint stubs
+.PHONY: demo test quick lint stubs
 
 demo: .venv/.base
 	$(BIN)/dpzv simulate
 
 test: .venv/.extras
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+quick: .venv/.extras
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
