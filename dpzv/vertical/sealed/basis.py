@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.data import encoding
-from dpzv.data.holding import ColumnCode, Preprocessing
+from dpzv.data.dataset import Preprocessing
+from dpzv.data.encoding import ColumnCode
 from dpzv.models.custom import seeded
 
 CHUNK_ROWS = 4096
@@ -88,7 +89,7 @@ def sample(matrix: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
 
 
 def fit_basis(matrix: Tensor, preprocessing: Preprocessing, codes: int = 0) -> Basis:
-    """`matrix` is the training rows as `Holding.encode` gives them, and has at least one.
+    """`matrix` is the training rows as `PartyDataset.encode` gives them, and has at least one.
 
     At the server its last `codes` inputs come from the clients. They are only standardised, and
     are the last features before the products.
@@ -109,7 +110,9 @@ def fit_basis(matrix: Tensor, preprocessing: Preprocessing, codes: int = 0) -> B
         "ramp_starts": torch.tensor([ramp.start for ramp in ramps]),
         "ramp_widths": torch.tensor([ramp.width for ramp in ramps]),
         "component_inputs": torch.cat([torch.arange(dense), torch.arange(own, own + codes)]),
-        "component_axes": torch.block_diag(axes, torch.where(spreads > 1e-4, 1 / spreads, 0).diag()),
+        "component_axes": torch.block_diag(
+            axes, torch.where(spreads > 1e-4, 1 / spreads, 0).diag()
+        ),
     }
     main = _main_effects(state, rows)
     means = main.mean(0)

@@ -123,7 +123,9 @@ class _Problem:
                     variances = _refit_prior(directions.variances, groups, weights, determined)
             change = directions.loadings @ weights - beta
             length = math.sqrt(float((change * (gram @ change)).sum(0).mean()))
-            beta += change * min(1.0 if step < _STEPS // 2 else 0.6, _LONGEST_STEP / (length + 1e-9))
+            beta += change * min(
+                1.0 if step < _STEPS // 2 else 0.6, _LONGEST_STEP / (length + 1e-9)
+            )
             if step > 1 and length < _TOLERANCE:
                 break
         if scores > 1:  # uncorrelated scores lose the least by being rounded one by one
@@ -171,7 +173,9 @@ class _Problem:
         total = torch.zeros(size, scores, size, scores, dtype=torch.float64)
         for rows, chunk in self.queries.chunks(step):
             design = chunk / self.queries.row_scales[rows]
-            each = self.likelihood.curvature(self.offsets[rows] + design @ weights, contrasts.float())
+            each = self.likelihood.curvature(
+                self.offsets[rows] + design @ weights, contrasts.float()
+            )
             left = chunk if self.clipped else design
             for first in range(scores):
                 for second in range(first + 1):

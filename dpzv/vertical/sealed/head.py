@@ -10,13 +10,14 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from dpzv.data.holding import Preprocessing
+from dpzv.data.dataset import Preprocessing
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import Basis, fit_basis
 from dpzv.vertical.sealed.fitting import fit_randomised, fit_sums
 from dpzv.vertical.sealed.likelihood import SLOPE, Likelihood
+from dpzv.vertical.sealed.packing import TARGET_SCALE
 from dpzv.vertical.sealed.queries import PRIOR_VARIANCE, Queries, choose_directions, make_queries
-from dpzv.vertical.sealed.targets import TARGET_SCALE, integer_targets, target_columns
+from dpzv.vertical.sealed.targets import integer_targets, target_columns
 
 # Exact float64 sums, which one label moves by at most `sensitivity(task)`, to the noisy sums. It
 # gives None for a release that was lost.

@@ -7,16 +7,19 @@ shared among the principal directions of Φ by water-filling, as power is among 
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import CHUNK_ROWS, Basis, sample
 from dpzv.vertical.sealed.likelihood import SLOPE, Likelihood
+from dpzv.vertical.sealed.packing import QUERY_SCALE
 from dpzv.vertical.sealed.targets import target_columns
 
-QUERY_SCALE = 1 << 12
 PRIOR_VARIANCE = 0.5  # of a weight, until a release says more
 
 _MOST_SUMS = 512
@@ -96,19 +99,31 @@ def choose_directions(
 
 
 def make_queries(basis: Basis, matrix: Tensor, directions: Directions) -> Queries:
-    """Each row is clipped to norm 1 and truncated towards zero. A non-finite one becomes zero."""
+    """Q for the training rows in `matrix`."""
     integers = torch.empty(len(matrix), directions.axes.shape[1], dtype=torch.int16)
     row_scales = torch.empty(len(matrix), 1)
     axes = directions.axes.float()
     for features, out, scales in zip(
         basis.chunks(matrix), integers.split(CHUNK_ROWS), row_scales.split(CHUNK_ROWS), strict=True
     ):
-        rows = (features @ axes).double()
-        rows[~rows.isfinite().all(1)] = 0
-        norms = rows.norm(dim=1, keepdim=True).clamp_(min=1)
-        out.copy_(rows.mul_(QUERY_SCALE / norms).trunc_())
-        scales.copy_(1 / norms)
+        rows = features @ axes
+        out.copy_(torch.from_numpy(quantise_queries(rows.numpy())))
+        scales.copy_(1 / rows.norm(dim=1, keepdim=True).nan_to_num(1.0, 1.0).clamp(min=1))
     return Queries(directions, integers, row_scales)
+
+
+def quantise_queries(queries: NDArray[np.floating[Any]]) -> NDArray[np.int16]:
+    """[rows, directions] to integers: rows clipped to norm 1, scaled, and cut towards zero.
+
+    A row that is not finite becomes zero, as does one whose norm overflows.
+    """
+    rows = queries.astype(np.float64)
+    with np.errstate(over="ignore", invalid="ignore"):
+        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    usable = np.isfinite(norms)
+    rows[~usable] = 0
+    rows *= (QUERY_SCALE / np.maximum(np.where(usable, norms, 1), 1))[:, None]
+    return rows.astype(np.int16)
 
 
 def water_filling(

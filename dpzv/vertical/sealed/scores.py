@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dpzv.data.holding import Preprocessing
+from dpzv.data.dataset import Preprocessing
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import Basis, fit_basis, sample
 from dpzv.vertical.sealed.fitting import Model, fit_randomised, fit_sums
@@ -21,7 +21,7 @@ _FINEST_STEP = 1e-6
 class Scorer:
     """What a client has learned in the rounds so far. Each round gives a new scorer.
 
-    Every `matrix` is [rows, inputs] from `Holding.encode`. Only `codes` takes other rows than the
+    Every `matrix` is [rows, inputs] from `PartyDataset.encode`. Only `codes` takes other rows than the
     training rows.
     """
 
@@ -95,7 +95,9 @@ def fit_scale(scores: Tensor, bits: int) -> Tensor:
     tail as gives the least mean absolute error, which a few extreme rows cannot sway.
     """
     tails = torch.tensor(_TAILS, dtype=scores.dtype)
-    lows, highs = scores.nan_to_num().quantile(torch.stack([tails, 1 - tails]).flatten(), 0).chunk(2)
+    lows, highs = (
+        scores.nan_to_num().quantile(torch.stack([tails, 1 - tails]).flatten(), 0).chunk(2)
+    )
     steps = ((highs - lows) / (2**bits - 1)).clamp(min=_FINEST_STEP)
     errors = [
         (low + step * _round(scores, low, step, bits) - scores).abs().mean(0)

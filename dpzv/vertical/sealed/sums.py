@@ -190,20 +190,6 @@ class EncryptedTargets:
         return np.concatenate([pair[1], pair[0][:, self._layout.outputs]], axis=None)
 
 
-def quantise_queries(queries: NDArray[np.floating[Any]]) -> NDArray[np.int16]:
-    """[rows, directions] to integers: rows clipped to norm 1, scaled, and cut towards zero.
-
-    A row that is not finite becomes zero, as does one whose norm overflows.
-    """
-    rows = queries.astype(np.float64)
-    with np.errstate(over="ignore", invalid="ignore"):
-        norms = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    usable = np.isfinite(norms)
-    rows[~usable] = 0
-    rows *= (QUERY_SCALE / np.maximum(np.where(usable, norms, 1), 1))[:, None]
-    return rows.astype(np.int16)
-
-
 def unmask(answer: Words, masks: Words) -> NDArray[np.float64]:
     """The [directions, columns] noisy sums, in real units."""
     _check("The answer", answer, masks.shape, PLAIN_MODULUS)

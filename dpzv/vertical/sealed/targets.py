@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from dpzv.models.task import Task
-
-TARGET_SCALE = 1 << 10
+from dpzv.vertical.sealed.packing import TARGET_SCALE
 
 
 def target_columns(task: Task) -> int:

@@ -10,7 +10,8 @@ from scipy import stats
 
 from dpzv.vertical.sealed.bfv import DEGREE, PLAIN_MODULUS, PRIMES, moduli, scheme
 from dpzv.vertical.sealed.packing import Layout
-from dpzv.vertical.sealed.sums import EncryptedTargets, ServerKey, quantise_queries
+from dpzv.vertical.sealed.queries import quantise_queries
+from dpzv.vertical.sealed.sums import EncryptedTargets, ServerKey
 
 pytestmark = pytest.mark.seal
 

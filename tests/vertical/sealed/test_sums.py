@@ -15,11 +15,11 @@ from dpzv.privacy.randomness import SecretRandom
 from dpzv.vertical.sealed import bfv
 from dpzv.vertical.sealed.bfv import DEGREE, PLAIN_MODULUS, PRIMES, moduli
 from dpzv.vertical.sealed.packing import SUM_SCALE, Layout, MalformedWords, choose_layout
+from dpzv.vertical.sealed.queries import quantise_queries
 from dpzv.vertical.sealed.sums import (
     EncryptedTargets,
     ServerKey,
     check_request,
-    quantise_queries,
     unmask,
 )
 
