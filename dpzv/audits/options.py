@@ -1,5 +1,6 @@
 """An audit's own keys: the `[audit]` table of a config."""
 
+import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -86,5 +87,15 @@ def split_audit(
         if not (isinstance(table, dict) and isinstance(given, dict)):
             raise InputError(f"cannot set {key}: {_TABLE} is a section, as in audit.parts=bound")
         table |= given
-    holder: Any = create_model("Holder", __base__=Section, audit=(schema, ...))
-    return tree, rest, validate(holder, {_TABLE: table}, str(path)).audit
+    return tree, rest, parse_options(table, schema, str(path))
+
+
+def parse_options(table: Any, schema: type[_Options], origin: str) -> _Options:
+    """An `[audit]` table. Errors name its keys as a config spells them."""
+    options: _Options = validate(_config_of(schema), {_TABLE: table}, origin).audit
+    return options
+
+
+@functools.cache
+def _config_of(schema: type[Section]) -> Any:
+    return create_model("AuditConfig", __base__=Section, audit=(schema, ...))

@@ -37,6 +37,7 @@ class Audit(Document):
     bounds: dict[str, Bound]  # by what they audit
     summary: list[str]  # the terminal's lines
     complete: bool = True
+    figures: dict[str, int | float | None] = Field(default_factory=dict)  # for a sweep to compare
 
 
 # Label leakage: what a client infers about labels

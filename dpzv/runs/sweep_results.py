@@ -49,6 +49,7 @@ class Facts(Document):
     model: str | None = None
     epsilon_asked: Number | Literal["inf"] | None
     protects: str | None  # this and `metric` are known once a run has finished
+    holds_against: str | None = None  # only under sealed training, where it varies
     metric: str | None
     shared_process: bool | None
 

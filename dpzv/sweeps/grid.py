@@ -1,8 +1,7 @@
-"""From a spec to its runs, each with a checked config and a lasting name. Nothing runs here."""
+"""From a spec to its trials, each with a checked config and a lasting name. Nothing runs here."""
 
 import hashlib
 import json
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,8 +10,7 @@ from typing import Any
 
 from dpzv.config.loading import anchored, key_parts, read_toml
 from dpzv.errors import InputError
-from dpzv.sweeps.commands import choose_kind
-from dpzv.sweeps.kinds import ORIGIN, Kind
+from dpzv.sweeps.commands import ORIGIN, Command, choose_command
 from dpzv.sweeps.spec import (
     WHOLE_TABLES,
     Settings,
@@ -21,35 +19,39 @@ from dpzv.sweeps.spec import (
     combinations,
     dotted,
     nested,
+    plain,
     read_spec,
 )
 
 _LONGEST_SLUG = 100
 # Building a config may change what a grid gave for these.
 _SETTLED = ("privacy.epsilon", *WHOLE_TABLES)
+_SEALED = "sealed."  # an open method drops these keys
 _UNKNOWN_KEY = re.compile(rf"^(?:{ORIGIN}: )?(unknown key .*)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Run:
+class Trial:
+    """One cell under one seed."""
+
     name: str
     cell: str
     seed: Any
     stated: list[str]  # the keys that its own grid sets
     settings: Settings  # its value of every key that any grid sets, fit for JSON
-    config: Any  # of the grid's kind, or None
+    config: Any  # of the grid's command, or None
     problem: str | None  # why it has no config
 
 
 @dataclass(frozen=True)
 class Grid:
-    kind: Kind
+    command: Command
     audited: bool
     base: dict[str, str]  # what all runs share, as text
     keys: list[str]
     per: list[str]
     winners: Winners
-    runs: list[Run]
+    trials: list[Trial]
 
 
 class _Base:
@@ -59,20 +61,20 @@ class _Base:
         """`first` is any one cell's settings, since a grid may be what names the model."""
         path, fixed = origin.parent / Path(spec.config).expanduser(), dotted(spec.set)
         tree = read_toml(path)
-        self.kind = choose_kind(spec, origin, tree, fixed | first | overrides)
+        self.command = choose_command(spec, origin, tree, fixed | first | overrides)
         # Paths are kept as written, so that a spec can move together with its files.
         shared = dotted(tree) | fixed | overrides
         shared.pop("seed", None)  # a run's name has it
         shared |= {"command": "audit"} if spec.command == "audit" else {}
         shared |= {"shared_process": True} if spec.shared_process else {}
-        free = self.kind.free.fullmatch
+        free = self.command.free_keys.fullmatch
         self.shared = {key: repr(plain(value)) for key, value in shared.items() if not free(key)}
         self._tree = anchored(tree, path.parent)
         self._folder, self._fixed, self._overrides = origin.parent, fixed, overrides
 
     def build(self, settings: Settings) -> Any:
         ours = anchored(nested(self._fixed | settings), self._folder)
-        return self.kind.build(self._tree, dotted(ours, settings) | self._overrides)
+        return self.command.build(self._tree, dotted(ours, settings) | self._overrides)
 
     def changes(self, settings: Settings, config: Any) -> Settings:
         """The settings that make a difference, so that two spellings of a cell share a name."""
@@ -93,35 +95,30 @@ def expand(path: Path, settings: Mapping[str, Any]) -> Grid:
     base = _Base(spec, path, overrides, asked[0])
     gridded = list(dict.fromkeys(key for each in asked for key in each if key != "seed"))
     keys = [key for key in gridded if key not in overrides]
-    runs: dict[str, Run] = {}
+    by_name: dict[str, Trial] = {}
     for each in asked:
-        run = _run(base, {k: v for k, v in each.items() if k not in overrides}, keys, path)
-        runs.setdefault(run.name, run)
-    if not any(run.config for run in runs.values()):
-        raise InputError(f"{path}: no cell can run. {next(iter(runs.values())).problem}")
-    varying = [key for key in keys if len({repr(run.settings[key]) for run in runs.values()}) > 1]
-    usual = [key for key in base.kind.problem_keys if key in varying]
+        trial = _trial(base, {k: v for k, v in each.items() if k not in overrides}, keys, path)
+        by_name.setdefault(trial.name, trial)
+    trials = list(by_name.values())
+    if not any(trial.config for trial in trials):
+        raise InputError(f"{path}: no cell can run. {trials[0].problem}")
+    for key in keys:
+        if key.startswith(_SEALED) and not any(key in trial.stated for trial in trials):
+            raise InputError(
+                f'{path}: a grid sets {key}, but none of its cells has method "sealed"'
+            )
+    varying = [key for key in keys if len({repr(trial.settings[key]) for trial in trials}) > 1]
+    usual = [key for key in base.command.problem_keys if key in varying]
     per = [key for key in spec.winners.problem_keys(gridded, usual, path) if key in keys]
     audited = spec.command == "audit"
-    return Grid(base.kind, audited, base.shared, keys, per, spec.winners, list(runs.values()))
+    return Grid(base.command, audited, base.shared, keys, per, spec.winners, trials)
 
 
-def plain(value: Any) -> Any:
-    """A TOML value as JSON holds it: `inf` and dates become text, and 1.0 becomes 1."""
-    if isinstance(value, list):
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    if isinstance(value, float) and math.isfinite(value):
-        return int(value) if value.is_integer() and abs(value) < 1e15 else value
-    return value if value is None or isinstance(value, str | int) else str(value)
-
-
-def _run(base: _Base, asked: Settings, keys: list[str], origin: Path) -> Run:
+def _trial(base: _Base, asked: Settings, keys: list[str], origin: Path) -> Trial:
     stated = [key for key in asked if key != "seed"]
     try:
         config = base.build(asked)
-        base.kind.require_files(config)
+        base.command.require_files(config)
     except InputError as error:
         if unknown := _UNKNOWN_KEY.findall(str(error)):
             raise InputError(f"{origin}: " + "\n".join(unknown)) from None
@@ -129,12 +126,14 @@ def _run(base: _Base, asked: Settings, keys: list[str], origin: Path) -> Run:
         # The refused 8.0 must not take the name of the valid 8.
         cell = _name({key: asked[key] for key in stated}, repr(asked | {"seed": None}))
         values = {key: plain(asked.get(key)) for key in keys}
-        return Run(f"{cell}_seed-{_slug(repr(seed))}", cell, seed, stated, values, None, problem)
+        return Trial(f"{cell}_seed-{_slug(repr(seed))}", cell, seed, stated, values, None, problem)
     changes = base.changes(asked, config)
     cell, tree = _name({key: changes[key] for key in changes if key != "seed"}), config.model_dump()
-    written = {key: value for key, value in asked.items() if key not in _SETTLED}
+    if tree["method"] != "sealed":
+        stated = [key for key in stated if not key.startswith(_SEALED)]
+    written = {key: asked[key] for key in stated if key not in _SETTLED}
     values = {key: plain(written[key] if key in written else _look_up(tree, key)) for key in keys}
-    return Run(f"{cell}_seed-{tree['seed']}", cell, tree["seed"], stated, values, config, None)
+    return Trial(f"{cell}_seed-{tree['seed']}", cell, tree["seed"], stated, values, config, None)
 
 
 def _look_up(tree: Any, key: str) -> Any:

@@ -1,23 +1,25 @@
 """The sweep's directory, and the loop over its runs."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.settings import first_difference
-from dpzv.errors import DpzvError, InputError
+from dpzv.errors import DpzvError, InputError, RunError
+from dpzv.runs.audit_results import Audit
 from dpzv.runs.directory import AUDIT_FILE, SWEEP_FILE, SWEEP_PLOTS, claim, holds_run
 from dpzv.runs.progress import ignore
-from dpzv.sweeps.grid import Grid, Run, expand
-from dpzv.sweeps.kinds import Kind, Report, Row
-from dpzv.sweeps.spending import spending
-from dpzv.sweeps.summary import RUNS_FOLDER, describe_run, summarise
-from dpzv.sweeps.tables import TABLES, write_tables
+from dpzv.runs.sweep_results import Refutation, Sweep, SweepRun
+from dpzv.sweeps.commands import Command, Outcome, Report, pending_facts
+from dpzv.sweeps.grid import Grid, Trial, expand
+from dpzv.sweeps.summary import CSV_FILES, summarise, write_csv_files
 
 log = logging.getLogger("dpzv.sweep")
+
+_RUNS_FOLDER = "runs"
 
 
 def run_sweep(
@@ -34,40 +36,53 @@ def run_sweep(
     does an audit that refutes its claim: it is listed in `refuted`.
     """
     grid = expand(spec, settings or {})
-    with claim(out, SWEEP_FILE, (*TABLES, *SWEEP_PLOTS)):
-        _require_same_base(grid, out)
-        rows = {run.name: _found(grid.kind, run, out) for run in grid.runs}
-
-        def save() -> dict[str, Any]:
-            document = {"name": spec.stem, **summarise(grid, list(rows.values()))}
-            begun = _begun(grid.kind, out)
-            document["spent"] = spending(grid.kind, begun)
-            if grid.audited:
-                document |= _audit_findings(grid, document, begun)
-            storage.write_json(out / SWEEP_FILE, document)
-            return storage.read_json(out / SWEEP_FILE)
-
-        save()
+    command = grid.command
+    _require_same_base(grid, out)  # first, or a lost sweep.json would be blamed on its CSV files
+    with claim(out, SWEEP_FILE, (*CSV_FILES, *SWEEP_PLOTS)):
+        _require_same_base(grid, out)  # the lock's last holder may have begun a run
+        runs = [_look_up(command, trial, out) for trial in grid.trials]
+        _save(spec.stem, grid, runs, out)
         try:
-            for number, run in enumerate(grid.runs, 1):
-                if rows[run.name]["status"] == "pending":
-                    announce(f"run {number} of {len(rows)}: {run.name}")
-                    rows[run.name] = _attempt(grid.kind, run, out, report)
-                    save()
+            for index, trial in enumerate(grid.trials):
+                if runs[index].status == "pending":
+                    announce(f"run {index + 1} of {len(runs)}: {trial.name}")
+                    runs[index] = _attempt(command, trial, out, report)
+                    _save(spec.stem, grid, runs, out)
         finally:
-            document = save()
-            write_tables(document, out)
+            sweep = _save(spec.stem, grid, runs, out)
+            write_csv_files(sweep, out)
+        document = storage.read_json(out / SWEEP_FILE)
         _illustrate(document, out)
         return document
 
 
-def _audit_findings(grid: Grid, document: Row, begun: list[Path]) -> Row:
-    from dpzv.audits.verdict import CAVEAT
-    from dpzv.sweeps.audits import refutations
-    from dpzv.sweeps.variance import privacy_variance
+def _save(name: str, grid: Grid, runs: Sequence[SweepRun], out: Path) -> Sweep:
+    # Every run that may have released something counts, whether or not the grid still holds it.
+    begun = [folder for folder in _folders(out) if grid.command.has_begun(folder)]
+    sweep = summarise(name, grid, runs, begun)
+    if grid.audited:
+        from dpzv.audits.verdict import CAVEAT
+        from dpzv.sweeps.variance import privacy_variance
 
-    variance = privacy_variance(grid, document["cells"], document["runs"])
-    return {"refuted": refutations(begun), "variance": variance, "caveat": CAVEAT}
+        variance = privacy_variance(sweep, grid.winners)
+        found = {"refuted": _refutations(begun), "variance": variance, "caveat": CAVEAT}
+        sweep = sweep.model_copy(update=found)
+    storage.write_json(out / SWEEP_FILE, sweep.as_dict())
+    return sweep
+
+
+def _refutations(folders: Sequence[Path]) -> list[Refutation]:
+    """Every audit whose bound exceeds its claim, even if it is unfinished or has left the grid."""
+    found = []
+    for folder in folders:
+        try:
+            audit = Audit.read(folder / AUDIT_FILE)
+        except InputError:  # there is none yet, or its run is recorded as failed
+            continue
+        if audit.verdict == "exceeded":
+            shared = audit.model_dump(include=set(Refutation.model_fields))
+            found.append(Refutation(run=folder.name, **shared))
+    return found
 
 
 def _illustrate(document: Mapping[str, Any], out: Path) -> None:
@@ -84,13 +99,8 @@ def _illustrate(document: Mapping[str, Any], out: Path) -> None:
     write_report(out)
 
 
-def _begun(kind: Kind, out: Path) -> list[Path]:
-    """Every run that may have released something, whether or not the grid still holds it."""
-    return [folder for folder in _folders(out) if kind.has_begun(folder)]
-
-
 def _folders(out: Path) -> list[Path]:
-    return sorted((out / RUNS_FOLDER).glob("*/"))
+    return sorted((out / _RUNS_FOLDER).glob("*/"))
 
 
 def _require_same_base(grid: Grid, out: Path) -> None:
@@ -98,7 +108,7 @@ def _require_same_base(grid: Grid, out: Path) -> None:
         return
     if not (out / SWEEP_FILE).exists():
         raise InputError(
-            f"{out / RUNS_FOLDER} holds runs, but {out / SWEEP_FILE} is missing, so their base "
+            f"{out / _RUNS_FOLDER} holds runs, but {out / SWEEP_FILE} is missing, so their base "
             "config cannot be checked. Restore the file, or choose another --out."
         )
     stored = storage.read_json(out / SWEEP_FILE).get("base", {})
@@ -111,26 +121,49 @@ def _require_same_base(grid: Grid, out: Path) -> None:
         )
 
 
-def _found(kind: Kind, run: Run, out: Path) -> Row:
-    """A run's row before any work is done on it."""
-    if run.problem is not None:
-        return _failed(kind, run, run.problem)
+def _look_up(command: Command, trial: Trial, out: Path) -> SweepRun:
+    """How a trial stands before any work is done on it."""
+    if trial.problem is not None:
+        return _failed(command, trial, trial.problem)
     try:
-        return describe_run(kind, run, kind.findings(out / RUNS_FOLDER / run.name))
+        return _describe(command, trial, command.outcome(out / _RUNS_FOLDER / trial.name))
     except Exception as error:
-        return _failed(kind, run, _cause(error))
+        return _failed(command, trial, _cause(error))
 
 
-def _attempt(kind: Kind, run: Run, out: Path, report: Report) -> Row:
+def _attempt(command: Command, trial: Trial, out: Path, report: Report) -> SweepRun:
+    folder = out / _RUNS_FOLDER / trial.name
     try:
-        return describe_run(kind, run, kind.run(run.config, out / RUNS_FOLDER / run.name, report))
+        command.run(trial.config, folder, report)
+        if (outcome := command.outcome(folder)) is None:
+            raise RunError(f"the run ended, but its result in {folder} is not complete")
+        return _describe(command, trial, outcome)
     except Exception as error:
-        return _failed(kind, run, _cause(error))
+        return _failed(command, trial, _cause(error))
 
 
-def _failed(kind: Kind, run: Run, why: str) -> Row:
-    log.warning("run %s failed: %s", run.name, why)
-    return describe_run(kind, run, None) | {"status": "failed", "error": why}
+def _describe(command: Command, trial: Trial, outcome: Outcome | None) -> SweepRun:
+    facts = command.facts(trial.config) if trial.config else pending_facts()
+    settled = outcome._asdict() if outcome else {}
+    return SweepRun.model_validate(
+        facts.as_dict()
+        | {
+            "name": trial.name,
+            "cell": trial.cell,
+            "folder": f"{_RUNS_FOLDER}/{trial.name}",
+            "seed": trial.seed,
+            "status": "finished" if outcome else "pending",
+            "error": None,
+            "verdict": None,
+            "figures": {},
+        }
+        | {key: value for key, value in settled.items() if value is not None}
+    )
+
+
+def _failed(command: Command, trial: Trial, why: str) -> SweepRun:
+    log.warning("run %s failed: %s", trial.name, why)
+    return _describe(command, trial, None).model_copy(update={"status": "failed", "error": why})
 
 
 def _cause(error: Exception) -> str:

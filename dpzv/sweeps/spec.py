@@ -129,3 +129,14 @@ def nested(settings: Settings) -> dict[str, Any]:
                 raise InputError(f"cannot set {key}: {section!r} is a value, not a section")
         table[name] = dict(value) if isinstance(value, Mapping) else value
     return tree
+
+
+def plain(value: Any) -> Any:
+    """A TOML value as JSON holds it: `inf` and dates become text, and 1.0 becomes 1."""
+    if isinstance(value, list):
+        return [plain(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() and abs(value) < 1e15 else value
+    return value if value is None or isinstance(value, str | int) else str(value)

@@ -1,4 +1,4 @@
-"""The process that `launching` starts."""
+"""The process in which a sweep fine-tunes one run."""
 
 import tomllib
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from dpzv.finetuning.config import build_finetune
 from dpzv.finetuning.running import finetune
 from dpzv.runs.children import Parent, work_for_parent
-from dpzv.sweeps.launching import GRACE_SECONDS
+from dpzv.sweeps.commands import GRACE_SECONDS
 
 
 def _run(sweep: Parent) -> None:

@@ -69,6 +69,6 @@ def test_another_method_is_refused_before_anything_runs(tmp_path):
 
 @pytest.mark.parametrize(("name", "count"), [("weight-tying", 60), ("weight-tying-reduced", 6)])
 def test_the_studys_specs_expand_to_valid_runs(name, count):
-    runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).runs
+    runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).trials
     assert len(runs) == count
     assert {run.config.train.batch_size for run in runs} == {24}

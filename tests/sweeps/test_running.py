@@ -3,14 +3,16 @@ import json
 
 import numpy as np
 import pytest
+from federations import REPOSITORY
 from typer.testing import CliRunner
 
 from dpzv import storage
 from dpzv.cli import app, sweeping
 from dpzv.errors import InputError, RunError
-from dpzv.sweeps import run_sweep, running, simulations
+from dpzv.sweeps import run_sweep, running
 from dpzv.vertical.open.server import Trainer
 
+STORED = storage.read_json(REPOSITORY / "tests/release/9ee87c9/stored/finished/result.json")
 FIXED = '[set]\nnetwork.transport = "memory"\n'
 
 
@@ -34,26 +36,20 @@ def scripted(monkeypatch, no_pictures):
     """Replace training by `outcome(config)`, which gives the keys of a result that matter."""
 
     def install(outcome):
-        def simulate(config, *_):
-            party = {"peak_memory_bytes": 1, "bytes_received": 1, "bytes_sent": 1}
-            scores = ("validation", "validation_refit", "test", "test_refit")
-            return {
-                "method": "dpzv",
-                "task": {"classes": ["no", "yes"]},
-                "privacy": guarantee(config.privacy.epsilon),
-                "parties": {"server": party},
-                "staleness": {"mean": 0},
-                "train_seconds": 1,
-                **{name: {} for name in scores},
-            } | outcome(config)
+        def simulate(config, folder, *_):
+            scores = {part: {} for part in ("validation", "validation_refit", "test", "test_refit")}
+            privacy = {"privacy": guarantee(config.privacy.epsilon)}
+            result = STORED | scores | privacy | outcome(config)
+            folder.mkdir(parents=True)
+            storage.write_json(folder / "result.json", result)
 
-        monkeypatch.setattr(simulations, "simulate", simulate)
+        monkeypatch.setattr("dpzv.vertical.simulation.simulate", simulate)
 
     return install
 
 
 def guarantee(epsilon):
-    return {"epsilon": epsilon, "epsilon_claimed": None, "delta": 1e-5, "protects": "labels"}
+    return STORED["privacy"] | {"epsilon": epsilon, "epsilon_claimed": None}
 
 
 def read_csv(path):
@@ -66,6 +62,7 @@ def winning(sweep, key):
     return [cells[winner["cell"]]["settings"][key] for winner in sweep["winners"]]
 
 
+@pytest.mark.slow
 def test_the_command_writes_everything_and_then_fails_for_a_bad_cell(spec, tmp_path, monkeypatch):
     monkeypatch.setattr(sweeping, "show_logs", lambda: None)
     path, out = spec('privacy.epsilon = ["=1+1", 8, inf]', "seeds = [0, 1]"), tmp_path / "out"
@@ -145,6 +142,14 @@ def test_any_exception_is_recorded_and_retried(spec, tmp_path, scripted):
     assert sweep["cells"][0]["figures"]["seconds"]["std"] is None
     scripted(lambda _: {})
     assert run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out")["counts"]["finished"] == 2
+
+
+def test_a_damaged_result_fails_its_run_and_is_named(spec, tmp_path, scripted):
+    scripted(lambda _: {"rows": "many"})
+    for _ in range(2):
+        sweep = run_sweep(spec(), tmp_path / "out")
+        assert "result.json is damaged" in sweep["runs"][0]["error"]
+        assert (sweep["spent"]["runs"], sweep["spent"]["epsilon"]) == (1, None)
 
 
 @pytest.mark.parametrize(

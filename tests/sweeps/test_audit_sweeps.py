@@ -3,14 +3,17 @@ import math
 import numpy as np
 import pytest
 import tiny
+from federations import REPOSITORY
 from typer.testing import CliRunner
 
 from dpzv import storage
 from dpzv.cli import app, sweeping
 from dpzv.errors import RunError
 from dpzv.report.writing import write_report
-from dpzv.sweeps import audits, run_sweep, running
+from dpzv.runs.audit_results import Audit
+from dpzv.sweeps import run_sweep, running
 
+STORED = storage.read_json(REPOSITORY / "tests/release/9ee87c9/stored/finetuned/result.json")
 GRID = """
 seeds = [0, 1]
 [[grid]]
@@ -45,33 +48,37 @@ def scripted(monkeypatch):
     """Replace the audit by `outcome(config)`: its figures, and `loss` on the validation rows."""
 
     def install(outcome):
-        def audit(audited, folder, _):
-            config, figures = audited.config, {"epsilon_lower_bound": 0} | outcome(audited.config)
-            epsilon = config.privacy.epsilon if config.noisy else None
-            privacy = {"epsilon": epsilon, "epsilon_claimed": None, "delta": 1e-5}
-            plan = config.train.model_dump() | {
-                "constant": True,
-                "rate": config.train.learning_rate,
-            }
-            result = {
-                "privacy": privacy | {"protects": "records", "neighbours": "add-or-remove"},
-                "plan": plan,
-                "parties": {"server": {"steps_skipped": 0}},
-                "model": {"tuned_weights": 1},
-                "task": {"classes": []},
-                "train_seconds": 1,
+        def audit(config, options, folder, *_):
+            figures = {"epsilon_lower_bound": 0} | outcome(config)
+            epsilon, train = config.privacy.epsilon if config.noisy else None, config.train
+            plan = {"batch_size": train.batch_size, "steps": train.steps, "constant": True}
+            result = STORED | {
+                "privacy": STORED["privacy"] | {"epsilon": epsilon, "epsilon_claimed": None},
+                "plan": STORED["plan"] | plan | {"rate": train.learning_rate},
+                "task": STORED["task"] | {"classes": []},
                 "validation": {"log_loss": figures.pop("loss", 2)},
                 "validation_untrained": {"log_loss": 3},
             }
             folder.mkdir(parents=True)
             storage.write_json(folder / "result.json", result | {"test": {}, "test_untrained": {}})
             bound = figures["epsilon_lower_bound"]
-            fields = {"epsilon_claimed": epsilon, "epsilon_lower_bound": bound, "confidence": 0.95}
-            fields["verdict"] = "exceeded" if epsilon and bound > epsilon else "not exceeded"
-            fields |= {"complete": figures.pop("complete", True), "figures": figures}
-            storage.write_json(folder / "audit.json", fields)
+            found = Audit(
+                kind="finetune",
+                epsilon_claimed=epsilon,
+                epsilon_lower_bound=bound,
+                delta=1e-5,
+                confidence=0.95,
+                verdict="exceeded" if epsilon and bound > epsilon else "not exceeded",
+                statement=[],
+                caveat="",
+                bounds={},
+                summary=[],
+                complete=figures.pop("complete", True),
+                figures=figures,
+            )
+            storage.write_json(folder / "audit.json", found.as_dict())
 
-        monkeypatch.setattr(audits, "_audit_finetune", audit)
+        monkeypatch.setattr("dpzv.audits.language.audit_finetune", audit)
 
     return install
 
@@ -152,6 +159,7 @@ def test_a_refuted_claim_fails_the_sweep_and_outlasts_a_retry(spec, scripted, tm
         assert "THE CLAIM OF ε = 1 IS REFUTED" in text
 
 
+@pytest.mark.slow
 def test_a_real_audit_of_fine_tuning_gives_its_figures(spec, tmp_path):
     tiny.save(tmp_path / "causal", "gpt2", layers=1)
     (tmp_path / "secrets.csv").write_text("prefix,secret\na cast was,not great plot")

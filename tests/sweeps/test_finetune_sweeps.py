@@ -98,6 +98,7 @@ def test_an_interrupted_run_is_charged_its_plan_and_resumes_under_free_changes(s
         run_sweep(spec(""), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_runs_peak_is_that_of_its_own_process(spec, tmp_path):
     ballast = np.ones(2**27)
     phases = []
@@ -116,7 +117,7 @@ def test_a_config_is_not_taken_for_a_spec(files):
 
 def test_a_method_without_noise_runs_once_for_all_epsilons(spec):
     grid = expand(spec('[grid]\nmethod = ["dpzero", "mezo"]\nprivacy.epsilon = [2, 6]'), {})
-    cells = [tuple(run.settings.values()) for run in grid.runs]
+    cells = [tuple(run.settings.values()) for run in grid.trials]
     assert cells == [("dpzero", 2), ("dpzero", 6), ("mezo", "inf")]
 
 
@@ -132,7 +133,7 @@ def test_a_method_without_noise_runs_once_for_all_epsilons(spec):
     ],
 )
 def test_label_words_vary_whole_or_one_by_one(spec, grid, words):
-    (run,) = expand(spec(f"[grid]\n{grid}"), {}).runs
+    (run,) = expand(spec(f"[grid]\n{grid}"), {}).trials
     assert list(run.config.label_words.items()) == list(words.items())
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
-from dpzv.sweeps.regression import correlate, regress
+from dpzv.sweeps.variance import correlate, regress
 
 NAMES = ("batch_size", "steps", "learning_rate")
 
@@ -20,11 +20,11 @@ def test_coefficients_and_errors_match_a_general_solver(seed):
 
     best, covariance = optimize.curve_fit(model, factors, outcomes, np.ones(4))
     fit = regress(outcomes, dict(zip(NAMES, factors, strict=True)))
-    found = [fit["coefficients"][name] for name in NAMES]
-    assert [each["estimate"] for each in found] == pytest.approx(best[1:], rel=1e-4)
+    found = [fit.coefficients[name] for name in NAMES]
+    assert [each.estimate for each in found] == pytest.approx(best[1:], rel=1e-4)
     errors = np.sqrt(np.diag(covariance))[1:]
-    assert [each["standard_error"] for each in found] == pytest.approx(errors, rel=1e-4)
-    assert fit["r2"] == pytest.approx(np.corrcoef(model(factors, *best), outcomes)[0, 1] ** 2)
+    assert [each.standard_error for each in found] == pytest.approx(errors, rel=1e-4)
+    assert fit.r2 == pytest.approx(np.corrcoef(model(factors, *best), outcomes)[0, 1] ** 2)
 
 
 def test_a_factor_that_does_not_vary_is_left_out():
@@ -32,7 +32,7 @@ def test_a_factor_that_does_not_vary_is_left_out():
     line = stats.linregress(np.log(steps), outcomes)
     fit = regress(outcomes, {"batch_size": [8] * 4, "steps": steps})
     expected = {"estimate": line.slope, "standard_error": line.stderr}
-    assert fit["coefficients"] == {"steps": pytest.approx(expected)}
+    assert fit.as_dict()["coefficients"] == {"steps": pytest.approx(expected)}
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_factor_that_does_not_vary_is_left_out():
     ],
 )
 def test_a_regression_says_why_it_cannot_be_estimated(factors, reason):
-    assert reason in regress([0.1, 0.5, 0.4, 0.9], factors)["reason"]
+    assert reason in regress([0.1, 0.5, 0.4, 0.9], factors).reason
 
 
 def test_the_correlation_matches_scipy_and_an_exact_count_of_shuffles():
@@ -53,8 +53,8 @@ def test_the_correlation_matches_scipy_and_an_exact_count_of_shuffles():
     found, rho = correlate(outcomes, list(bounds)), stats.spearmanr(outcomes, bounds).statistic
     left, right = stats.rankdata(outcomes), stats.rankdata(bounds)
     shuffles = np.array([np.corrcoef(left, each)[0, 1] for each in itertools.permutations(right)])
-    assert found["spearman"] == pytest.approx(rho)
-    assert found["p_value"] == pytest.approx(np.mean(abs(shuffles) >= rho - 1e-9), abs=0.015)
+    assert found.spearman == pytest.approx(rho)
+    assert found.p_value == pytest.approx(np.mean(abs(shuffles) >= rho - 1e-9), abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -62,4 +62,4 @@ def test_the_correlation_matches_scipy_and_an_exact_count_of_shuffles():
     [([0, 0, 0], "is 0 in every run"), ([0, 1, 2], "at least 4"), ([0, None, 1], "not measured")],
 )
 def test_a_correlation_says_why_it_cannot_be_estimated(bounds, reason):
-    assert reason in correlate([0.1, 0.2, 0.3], bounds)["reason"]
+    assert reason in correlate([0.1, 0.2, 0.3], bounds).reason
