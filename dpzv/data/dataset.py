@@ -19,8 +19,10 @@ Matrix = NDArray[np.float32]
 # A row's key is its ID behind one of these, so that a separate test file may reuse IDs.
 MAIN, TEST = "m", "t"
 
-_EXCEL_TEXT = re.compile(r'="((?:[^"]|"")*)"')
-_TIMESTAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d)(\.\d+)?(Z|[+-]\d\d:?\d\d)?")
+_EXCEL_TEXT = re.compile(r"""="((?:[^"]|"")*)"|'([^']+)""")
+_TIMESTAMP = re.compile(
+    r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d)(?::(\d\d)(\.\d+)?)? ?(?:(Z|UTC)|([+-]\d\d):?(\d\d)?)?"
+)
 
 
 def make_keys(ids: Iterable[str], test_ids: Iterable[str] = ()) -> list[str]:
@@ -39,14 +41,15 @@ def key_id(key: str) -> str:
 def canonical_id(text: str) -> str:
     """The form in which IDs are matched: without the spellings that exporting programs add.
 
-    Excel's ="007" is 007, and 2020-01-01T00:00:00.000 is 2020-01-01.
+    Excel's ="007" and '007 are 007, and 2020-01-01T00:00:00.000 is 2020-01-01.
     """
     if match := _EXCEL_TEXT.fullmatch(text):
-        text = match[1].replace('""', '"').strip() or text
+        text = (match[1] or match[2] or "").replace('""', '"').strip() or text
     if match := _TIMESTAMP.fullmatch(text):
-        day, time, fraction, zone = match.groups("")
-        zone = "+00:00" if zone == "Z" else zone and f"{zone[:3]}:{zone[-2:]}"
-        text = f"{day} {time}{fraction.rstrip('0').rstrip('.')}{zone}".removesuffix(" 00:00:00")
+        day, time, seconds, fraction, utc, hours, minutes = match.groups("")
+        time += f":{seconds or '00'}{fraction.rstrip('0').rstrip('.')}"
+        zone = "+00:00" if utc else hours and f"{hours}:{minutes or '00'}"
+        text = f"{day} {time}{zone}".removesuffix(" 00:00:00")
     return text
 
 

@@ -4,6 +4,7 @@ None of them refuses anything, changes a feature, or leaves the party.
 """
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from dpzv.data.dataset import Rows, canonical_id
 from dpzv.data.encoding import ColumnCode, ColumnFormat
 from dpzv.data.tables import Labels, Table, arrays
 from dpzv.data.tables.number_columns import parse_numbers
-from dpzv.data.tables.words import count_of
+from dpzv.data.tables.words import count_of, name_key
 from dpzv.text import quote
 
 _MANY = 0.1  # of a column's cells
@@ -32,6 +33,7 @@ _FORMAT_WORDS = {
     "dmy": "the day first",
     "mdy": "the month first",
 }
+_COPY_SUFFIX = re.compile(r"(?:\.[0-9]|_x|_y|[ _]copy)$")  # as pandas and people name a second one
 _LEAK = "Scores will look better than they are. If it is the label, add it to `drop`."
 
 
@@ -118,8 +120,13 @@ def _category_drift(code: ColumnCode, slots: NDArray[np.int64]) -> Iterator[str]
 
 def check_label_name(table: Table, in_use: Sequence[str], label: str) -> None:
     """A client has no labels to compare with, so the name is all that it can go by."""
-    if (name := table.find(label)) in in_use:
-        table.notify(str(name), f"is a feature, but has the label's name. {_LEAK}")
+    for name in in_use:
+        if _stem(label) in (_stem(name), _stem(_COPY_SUFFIX.sub("", name))):
+            table.notify(name, f"is a feature, but has the label's name. {_LEAK}")
+
+
+def _stem(name: str) -> str:
+    return re.sub("[_.-]", "", name_key(name))
 
 
 def check_label_copies(table: Table, features: Sequence[str], label: str, labels: Labels) -> None:
@@ -174,7 +181,7 @@ def check_test_rows(table: Table, test: Table, in_use: Sequence[str]) -> None:
     twins = np.array([position.get(canonical_id(id_), -1) for id_ in test.ids])
     copies, how = int((ours[twins] == theirs)[twins >= 0].sum()), "IDs and cells"
     shared, counts = int((twins >= 0).sum()), np.unique(ours, return_counts=True)[1]
-    equal = float((counts**2).sum()) / len(ours) ** 2  # the chance that two rows are
+    equal = (int((counts * (counts - 1)).sum()) + 1) / len(ours) ** 2  # for any two rows
     if not (0 < copies == shared or _is_beyond_chance(copies, equal * shared)):
         # A new row repeats a training row as often as one training row repeats another.
         repeats = (int(counts[counts > 1].sum()) + 1) / len(ours)

@@ -1,5 +1,6 @@
 """A party's own table, with its separate test table if it has one."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from os import PathLike
@@ -26,6 +27,7 @@ from dpzv.errors import InputError
 from dpzv.text import quote
 
 _READERS = {"number": tables.numbers, "boolean": tables.booleans, "date": tables.dates}
+_EXPORTED = re.compile("[:\"']")  # an ID without these is in its canonical form
 _BINS = 5
 # Bins multiply a table's width, which costs a short or wide table more accuracy than it gains.
 _FEWEST_BINNED_ROWS = 5_000
@@ -216,7 +218,7 @@ def _canonical_ids(table: tables.Table) -> list[str]:
     """The IDs as parties match them, or as written if that alone tells the table's rows apart."""
     columns = len(table.id_names)
     ids = [
-        join_id([*map(canonical_id, split_id(id_, columns))]) if ":" in id_ or '"' in id_ else id_
+        join_id([*map(canonical_id, split_id(id_, columns))]) if _EXPORTED.search(id_) else id_
         for id_ in table.ids
     ]
     return ids if len(set(ids)) == len(ids) else table.ids

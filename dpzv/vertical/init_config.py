@@ -46,7 +46,7 @@ class Request:
         for entry in self.ids:
             name, equals, column = entry.partition("=")
             if not equals or name not in (SERVER, *self.parties):
-                common.append(entry)
+                common.append(entry)  # a column's name may hold "=" too
             elif self._known(name, "--id") == party:
                 own.append(column)
         return list(dict.fromkeys(own or common))
@@ -75,7 +75,8 @@ class Request:
                 raise
             raise InputError(
                 f"{error} With `init`, give this party's `id` as --id {party}=COLUMN, once for "
-                f"each column, and its other keys as --dialect {party}.KEY=VALUE."
+                f"each column, and its other keys as --dialect {party}.KEY=VALUE "
+                f"(the files are called {', '.join(self.parties)})."
             ) from error
 
     def _known(self, party: str, option: str) -> str:
@@ -172,7 +173,8 @@ def _cut(
     sections: _Sections = {}
     for party, names in shares.items():
         path = folder / f"{party}.csv"
-        rows = ([*id_, *cells] for id_, *cells in zip(ids, *map(table.cells, names), strict=True))
+        columns = [tables.plain_cells(table, name) for name in names]
+        rows = ([*id_, *cells] for id_, *cells in zip(ids, *columns, strict=True))
         tables.write_csv(path, [*table.id_names, *names], rows)
         sections[party] = {"data": path.name, **_id(table)}
         # A CSV file cannot say that a column of numbers is a category.

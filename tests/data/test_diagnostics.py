@@ -65,6 +65,12 @@ def test_cells_like_training_get_none(seed, rows):
         assert notices(cells[rows:], cells[:rows]) == []
 
 
+def test_a_text_column_without_text_gets_a_notice():
+    table = dataset(["some words", None, None])
+    assert table.texts("x") == ["some words", "", ""]
+    assert "column 'x' has no text in 2 of 3 rows" in table.notices[0]
+
+
 def test_stated_columns_are_compared_with_what_is_stated():
     bounds = encoding.stated_range("x", 0.1, 0.7)
     assert notices(X, [0.1, 0.7], bounds) == []
@@ -85,9 +91,12 @@ def opened(party, table, tmp_path=None, test=None, **keys):
     return open_client(config, party, supplied).notices
 
 
-def test_a_client_is_warned_of_a_feature_named_like_the_label():
-    assert "'Y' is a feature, but has the label's name" in opened("bank", frame(x=X, Y=Y))[0]
-    assert opened("bank", frame(x=X, Y=Y), drop=["y"]) == []
+@pytest.mark.parametrize("name", ["y", "Y", "y.1", "y_x", "y copy", "_y"])
+def test_a_client_is_warned_of_a_feature_named_like_the_label(name):
+    table = frame(x=X, y1=X, xy=X, **{name: Y})
+    (notice,) = opened("bank", table)
+    assert f"'{name}' is a feature, but has the label's name" in notice
+    assert opened("bank", table, drop=[name]) == []
 
 
 @pytest.mark.parametrize("copy", [Y, X > 0, (X < 0) * 1, np.where(X > 0, "closed", None)])
@@ -108,6 +117,7 @@ def test_the_server_is_warned_of_its_target_in_another_unit():
     [
         (frame(x=X, city=CITIES)[:60], "60 of its 60 test rows are also in the training file"),
         (frame(x=[*X[:30], *X[30:] + 9], city=CITIES), "30 of its 200 test rows"),
+        (frame(x=[*X[:4], *X[4:] + 9], city=CITIES), "4 of its 200 test rows"),
         (frame(x=X[100:], city=CITIES[100:]), "100 of its 100 test rows"),
         (frame(x=X + 9, city=CITIES), None),
     ],

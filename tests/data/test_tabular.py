@@ -170,5 +170,20 @@ def test_ids_are_matched_in_one_spelling_and_given_back_as_written():
     assert ours.locate(make_keys([*written, '="8"'])).tolist() == [0, 1, 2, -1]  # as stored runs
 
 
+@pytest.mark.parametrize(
+    ("written", "plain"),
+    [
+        ("'007", "007"),
+        ("2020-01-01 00:00", "2020-01-01"),
+        ("2020-01-01T06:30", "2020-01-01 06:30:00"),
+        ("2020-01-01 06:30:00.000 UTC", "2020-01-01 06:30:00+00:00"),
+        ("2020-01-01 06:30:00+01", "2020-01-01 06:30:00+01:00"),
+        ("O'Neil", "O'Neil"),
+    ],
+)
+def test_what_exporting_programs_add_to_an_id_does_not_count(written, plain):
+    assert keyed([written]).keys == make_keys([plain])
+
+
 def test_ids_that_differ_only_in_spelling_stay_apart():
     assert keyed(['="7"', "7"]).keys == make_keys(['="7"', "7"])

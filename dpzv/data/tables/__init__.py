@@ -1,14 +1,13 @@
-"""From a user's file or DataFrame to typed columns. `docs/files.md` lists what is accepted."""
+"""From a user's file or DataFrame to typed columns. See `docs/files.md` and `docs/tables.md`."""
 
-from dpzv.data.tables.columns import booleans, categories
+from dpzv.data.tables.column_types import Detected, detect, plain_cells
 from dpzv.data.tables.date_columns import dates
-from dpzv.data.tables.detection import Detected, detect
 from dpzv.data.tables.grid import Dialect
 from dpzv.data.tables.ids import id_mismatch_hint
 from dpzv.data.tables.labels import Labels, read_labels
 from dpzv.data.tables.number_columns import numbers
 from dpzv.data.tables.reader import read_table
-from dpzv.data.tables.table import Table
+from dpzv.data.tables.table import Table, booleans, categories
 from dpzv.data.tables.words import category_key
 from dpzv.data.tables.writer import write_csv
 
@@ -24,6 +23,7 @@ __all__ = [
     "detect",
     "id_mismatch_hint",
     "numbers",
+    "plain_cells",
     "read_labels",
     "read_table",
     "write_csv",

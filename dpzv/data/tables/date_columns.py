@@ -4,6 +4,7 @@ import datetime
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import compress, product
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns
+from dpzv.data.tables.table import Table
 from dpzv.text import quote
 
 
@@ -48,6 +49,7 @@ _NAMED = [
 _NAMED_YEAR_FIRST = re.compile(rf"(?P<year>\d\d)[-/. ]{_MONTH}[-/. ]{_DAY}", re.ASCII)
 _NUMERIC = re.compile(r"(?:\d\d?[-/.年] ?\d\d?[-/.月] ?|\d{4}[-/.年]\d\d?[-/.月])\d+日?", re.ASCII)
 _VERSION = re.compile(r"(?:\d\.\d\d?|\d\d\.\d)\.\d\d")  # such as 1.2.10
+_FAR_YEAR = re.compile(r"(?!1[7-9]|2[01])\d{4}")
 # A time has too many optional parts for a list of formats, and %I refuses "0:30 am".
 _DATE_AND_TIME = (
     r"^(?P<date>.*?)"
@@ -61,7 +63,7 @@ _LONGEST = 64
 _MICROSECONDS_A_DAY = 86_400_000_000
 
 
-def dates(table: Columns, name: str) -> Floats:
+def dates(table: Table, name: str) -> Floats:
     """The whole column as days since 1970-01-01 UTC, shape (rows,). NaN is missing."""
     array = table.array(name)
     stamps = array if arrays.is_date(array) else iso_stamps(array)
@@ -112,14 +114,14 @@ def parse_dates(values: Array, year_first: bool = False) -> tuple[Floats, Mask]:
     text = pc.replace_substring_regex(pc.utf8_lower(values.filter(dated)), _SPACES, " ")
     fields = pc.extract_regex(text, _DATE_AND_TIME)
     codes, written = arrays.distinct(pc.struct_field(fields, "date"))
-    plain = pd.Series([_respell(each, year_first) for each in written.to_pylist()], dtype=object)
+    plain = [_respell(each, year_first) for each in written.to_pylist()]
     time = _microseconds(fields)
     days, short = np.full((2, len(values)), np.nan), np.zeros(len(values), np.bool_)
     for side, order in enumerate(("dmy", "mdy")):
         formats = _ORDERED_FORMATS + _FORMATS["ymd"] * year_first + _FORMATS[order]
         stamps = _midnights(plain, formats)[codes] + time
         days[side, dated] = np.where(np.isnat(stamps), np.nan, stamps.astype(np.int64))
-    short[dated] = ~plain.str.contains(r"\d{4}").to_numpy(np.bool_)[codes]
+    short[dated] = np.array([not re.search(r"\d{4}", each) for each in plain], np.bool_)[codes]
     return days / _MICROSECONDS_A_DAY, short
 
 
@@ -134,21 +136,18 @@ def _respell(date: str, year_first: bool) -> str:
     return ""
 
 
-def _midnights(dates: "pd.Series[str]", formats: Sequence[str]) -> NDArray[np.datetime64]:
+def _midnights(dates: Sequence[str], formats: Sequence[str]) -> NDArray[np.datetime64]:
     """Each date by the first of `formats` that fits it, or NaT."""
     stamps = np.full(len(dates), np.datetime64("NaT", "us"))
-    left = dates[(dates != "") & ~dates.str.contains("0000")]  # pandas 3 has a year 0
+    left = [at for at, date in enumerate(dates) if date and "0000" not in date]  # no year 0
     for each in formats:
-        if left.empty:
-            break
-        stamps[left.index] = pd.to_datetime(left, format=each, errors="coerce")
-        left = left[np.isnat(stamps[left.index])]
+        if left:
+            stamps[left] = pd.to_datetime([dates[at] for at in left], format=each, errors="coerce")
+            left = list(compress(left, np.isnat(stamps[left])))
     # pandas 2 knows only the years 1678 to 2261, and databases are full of 31/12/9999.
-    far = left[left.str.contains(r"(?!1[7-9]|2[01])\d{4}")]
-    for each in formats:
-        for row, date in far.items():
-            with suppress(ValueError):
-                stamps[row] = datetime.datetime.strptime(date, each)
+    for each, at in product(formats, [at for at in left if _FAR_YEAR.search(dates[at])]):
+        with suppress(ValueError):
+            stamps[at] = datetime.datetime.strptime(dates[at], each)
     return stamps
 
 
@@ -186,7 +185,7 @@ def _required_orders(dmy: Floats, mdy: Floats) -> dict[str, Mask]:
     return {order: cells for order, cells in only.items() if cells.any()}
 
 
-def _order(table: Columns, name: str, dmy: Floats, mdy: Floats) -> str | None:
+def _order(table: Table, name: str, dmy: Floats, mdy: Floats) -> str | None:
     """Whether the day or the month comes first, or None if that changes no cell."""
     needed = _required_orders(dmy, mdy)
     stated = table.dialect.date_order

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dpzv.data.tables.columns import suggestion
 from dpzv.data.tables.grid import Source
+from dpzv.data.tables.table import suggestion
 from dpzv.data.tables.words import count_of, name_key
 from dpzv.errors import InputError
 from dpzv.text import quote

@@ -52,10 +52,6 @@ def split_id(id_: str, columns: int) -> list[str]:
     return [re.sub(r"\\([\\|])", r"\1", part) for part in _PART.findall(id_)]
 
 
-def checked_ids(source: Source, name: str, text: Array, lines: NDArray[np.int64]) -> list[str]:
-    return joined_ids(source, [name], [text], lines)
-
-
 def joined_ids(
     source: Source, names: Sequence[str], texts: Sequence[Array], lines: NDArray[np.int64]
 ) -> list[str]:

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from dpzv.data.limits import MAX_CLASSES
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Mask
-from dpzv.data.tables.columns import Columns
 from dpzv.data.tables.number_columns import numbers, parse_numbers
+from dpzv.data.tables.table import Table
 from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, count_of
 from dpzv.text import quote
 
@@ -36,7 +36,7 @@ class Labels:
 
 
 def read_labels(
-    table: Columns,
+    table: Table,
     name: str,
     classes: Sequence[str] | None,
     label_range: tuple[float, float] | None,
@@ -69,7 +69,7 @@ def read_labels(
     return Labels(np.maximum(labels, 0), labels >= 0, tuple(classes))
 
 
-def _targets(table: Columns, name: str, low: float, high: float) -> Labels:
+def _targets(table: Table, name: str, low: float, high: float) -> Labels:
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise table.source.error(
             f"`label_range` is [{low}, {high}]. Give two finite numbers, the smaller first."
@@ -98,7 +98,7 @@ def _is_missing(text: str) -> bool:
     return category_key(text) in MISSING or _class_key(text) in MISSING
 
 
-def _class_index(table: Columns, classes: Sequence[str]) -> dict[str, int]:
+def _class_index(table: Table, classes: Sequence[str]) -> dict[str, int]:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise table.source.error(
             f"{table.source.key('classes')} has {count_of(len(classes), 'name')}. "
@@ -115,7 +115,7 @@ def _class_index(table: Columns, classes: Sequence[str]) -> dict[str, int]:
     return index
 
 
-def _found_classes(table: Columns, name: str, values: Array, filled: int) -> list[str]:
+def _found_classes(table: Table, name: str, values: Array, filled: int) -> list[str]:
     """The classes in the file. Neither their order nor their names depend on the rows' order."""
     column, label = f"the label column {quote(name)}", table.source.key("label")
     spellings: dict[str, list[str]] = {}

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns, booleans
+from dpzv.data.tables.table import Table, booleans
 from dpzv.data.tables.words import is_boolean, number_text
 from dpzv.errors import InputError
 from dpzv.text import quote
@@ -64,7 +64,7 @@ class ParsedNumbers:
         return {mark for mark, texts in needed.items() if texts.any()}
 
 
-def numbers(table: Columns, name: str) -> Floats:
+def numbers(table: Table, name: str) -> Floats:
     """The whole column, shape (rows,). NaN is an empty cell or a word."""
     array = table.array(name)
     if arrays.is_date(array) and array.null_count < len(array):
@@ -85,7 +85,7 @@ def numbers(table: Columns, name: str) -> Floats:
     return values
 
 
-def plain_numbers(table: Columns, name: str) -> Floats | None:
+def plain_numbers(table: Table, name: str) -> Floats | None:
     """The fast path: the values of a text column whose cells all mean what they would in Python."""
     text = table.array(name)
     values = arrays.try_cast(text, pa.float64())
@@ -100,7 +100,7 @@ def plain_numbers(table: Columns, name: str) -> Floats | None:
     return arrays.floats(values)
 
 
-def _formatted_numbers(table: Columns, name: str) -> Floats:
+def _formatted_numbers(table: Table, name: str) -> Floats:
     text = table.array(name)
     parsed = parse_numbers(text)
     filled = arrays.mask(text.is_valid())
@@ -118,7 +118,7 @@ def _formatted_numbers(table: Columns, name: str) -> Floats:
     return values
 
 
-def _check_units(table: Columns, name: str, parsed: ParsedNumbers, values: Floats) -> None:
+def _check_units(table: Table, name: str, parsed: ParsedNumbers, values: Floats) -> None:
     units = sorted(parsed.currencies)
     if parsed.percent.any():
         units.append("%")
@@ -137,7 +137,7 @@ def _check_units(table: Columns, name: str, parsed: ParsedNumbers, values: Float
     table.record_format(name, units=tuple(units))
 
 
-def _decimal_mark(table: Columns, name: str, proved: set[str], ambiguous: Mask) -> str:
+def _decimal_mark(table: Table, name: str, proved: set[str], ambiguous: Mask) -> str:
     """The decimal mark of the `ambiguous` cells, given the marks that the others have `proved`.
 
     The config decides, else the column's other cells, else training, else the file's other columns.
@@ -179,7 +179,7 @@ def _decimal_mark(table: Columns, name: str, proved: set[str], ambiguous: Mask) 
     raise _ambiguity(table, name, row)
 
 
-def _ambiguity(table: Columns, name: str, row: int) -> InputError:
+def _ambiguity(table: Table, name: str, row: int) -> InputError:
     parsed = parse_numbers(table.array(name)[row : row + 1])
     point, comma = number_text(float(parsed.point[0])), number_text(float(parsed.comma[0]))
     return table.cell_error(

@@ -12,14 +12,13 @@ import pyarrow.compute as pc
 
 from dpzv.data.limits import MAX_CELL_CHARS
 from dpzv.data.tables import arrays
-from dpzv.data.tables.columns import suggestion
 from dpzv.data.tables.delimited import read_delimited
 from dpzv.data.tables.frames import read_frame
 from dpzv.data.tables.grid import Dialect, Grid, Source, is_id
 from dpzv.data.tables.header import has_numbers
 from dpzv.data.tables.ids import joined_ids
 from dpzv.data.tables.parquet import read_parquet
-from dpzv.data.tables.table import Table
+from dpzv.data.tables.table import Table, suggestion
 from dpzv.data.tables.words import count_of, name_key
 from dpzv.data.tables.workbook import read_workbook
 from dpzv.text import quote
@@ -132,7 +131,7 @@ def _numbered(source: Source, grid: Grid, dialect: Dialect) -> Table:
     name = "id"
     while is_id(name, grid.names):
         name = f"row_{name}"
-    return Table(source, grid, dialect, name, [str(row + 1) for row in range(len(grid.lines))])
+    return Table(source, grid, dialect, [name], [str(row + 1) for row in range(len(grid.lines))])
 
 
 def _require_rows(source: Source, grid: Grid) -> None:

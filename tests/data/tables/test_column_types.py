@@ -11,11 +11,12 @@ from dpzv.data.tables import (
     booleans,
     categories,
     category_key,
-    columns,
     dates,
     detect,
     numbers,
+    plain_cells,
 )
+from dpzv.data.tables.date_columns import date_texts
 from dpzv.errors import InputError
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -92,7 +93,7 @@ def test_formatted_amounts_read_back(column, cents, marks, form):
     table = column([form.format(each) for each in spelled])
     expected = [each / 100 for each in cents]
     assert numbers(table, "x").tolist() == expected
-    assert [float(cell) for cell in table.cells("x")] == expected
+    assert [float(cell) for cell in plain_cells(table, "x")] == expected
 
 
 @quick
@@ -106,7 +107,7 @@ def test_formatted_dates_read_back(column, days, form):
     days = [*days, datetime.date(2024, 1, 31)]
     table = column([day.strftime(form) for day in days])
     assert dates(table, "x").tolist() == [(day - datetime.date(1970, 1, 1)).days for day in days]
-    assert table.cells("x") == [day.isoformat() for day in days]
+    assert plain_cells(table, "x") == [day.isoformat() for day in days]
 
 
 def test_times_and_zones(column):
@@ -146,7 +147,7 @@ def test_categories(column, monkeypatch):
     table = column(["É", "e\u0301 ", "1.0", "1", "007", "?", "", "None"])
     codes, values = categories(table, "x")
     assert (codes.tolist(), values) == ([3, 3, 1, 1, 0, -1, -1, 2], ["007", "1", "none", "é"])
-    monkeypatch.setattr(columns, "MAX_CATEGORIES", 3)
+    monkeypatch.setattr("dpzv.data.tables.table.MAX_CATEGORIES", 3)
     with pytest.raises(InputError, match="limit is 3"):
         categories(table, "x")
 
@@ -198,11 +199,33 @@ def test_two_digit_years_come_first_if_stated(column):
     cells = ["24/01/31", "24.2.1", "99-12-05 06:00", "24-Feb-15", "2023-12-05"]
     table = column(cells, date_order="ymd")
     expected = ["2024-01-31", "2024-02-01", "1999-12-05T06:00:00", "2024-02-15", "2023-12-05"]
-    assert table.cells("x") == expected
+    assert plain_cells(table, "x") == expected
     unstated = column(cells[:1])
     dates(unstated, "x")
     assert """'24/01/31' is 2031-01-24. If the year comes first, set""" in unstated.notices[0]
 
 
+def test_dates_that_only_the_year_can_lead_get_advice(column):
+    table = column([f"98/01/{day:02}" for day in range(1, 29)])
+    assert detect(table, "x", np.arange(28)).kind == "dropped"
+    assert 'set `date_order` for this party to "ymd"' in table.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        ("Tue, 3rd Sept. 2024 0:30 am", "2024-09-03T00:30:00"),
+        ("31. 1. 2024, 23:59:59,5 GMT-01", "2024-02-01T00:59:59.500000"),
+        ("2024年1月31日", "2024-01-31"),
+        ("31JAN69", "1969-01-31"),
+        ("today 12:00", ""),
+        ("0000-01-01", ""),
+        ("2024-01-31 13:00 pm", ""),
+    ],
+)
+def test_rare_spellings_of_dates(column, cell, expected):
+    assert date_texts(dates(column([cell, "13 May 2024"]), "x"))[0] == expected
+
+
 def test_the_first_and_last_dates_of_a_database(column):
-    assert column(["31/12/9999", "1.1.0001"]).cells("x") == ["9999-12-31", "0001-01-01"]
+    assert plain_cells(column(["31/12/9999", "1.1.0001"]), "x") == ["9999-12-31", "0001-01-01"]

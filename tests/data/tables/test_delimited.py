@@ -16,6 +16,7 @@ from dpzv.data.tables import (
     delimited,
     detect,
     numbers,
+    plain_cells,
     read_labels,
     read_table,
 )
@@ -122,7 +123,7 @@ def test_stated_dialect(load):
     table = load(
         "1:Москва\n2:Омск\n".encode("cp1251"), header=("id", "a"), encoding="cp1251", delimiter=":"
     )
-    assert (table.ids, table.cells("a")) == (["1", "2"], ["Москва", "Омск"])
+    assert (table.ids, plain_cells(table, "a")) == (["1", "2"], ["Москва", "Омск"])
     assert load(CLEAN, header=("id", "income", "city")).ids[0] == "007"
     for key, value in [("encoding", "klingon"), ("delimiter", "::"), ("header", ())]:
         with pytest.raises(InputError, match=f"`{key}`"):
@@ -145,8 +146,8 @@ def test_an_id_of_several_columns(load):
 
 def test_rows_without_an_id_are_numbered(load):
     table = load("Report\na;b\n1,5;2,5\n3,5;4,5\n", None)
-    assert (table.id_name, table.ids, table.names) == ("id", ["1", "2"], ["a", "b"])
-    assert load("ID,b\n7,8\n", None).id_name == "row_id"
+    assert (table.id_names, table.ids, table.names) == (("id",), ["1", "2"], ["a", "b"])
+    assert load("ID,b\n7,8\n", None).id_names == ("row_id",)
 
 
 def test_the_header_is_found_without_an_id(load):
@@ -171,7 +172,7 @@ def test_spaces_hold_an_empty_cell_or_align_the_columns(load, content, cells):
 
 def test_tsv_without_quoting(load):
     table = load('id\ta\n1\t"Open, she said\n2\t"b" c\n')
-    assert table.cells("a") == ['"Open, she said', '"b" c']
+    assert plain_cells(table, "a") == ['"Open, she said', '"b" c']
 
 
 def test_require_offers_the_nearest_name(load):
@@ -218,8 +219,8 @@ def test_cells_and_lines_agree_with_the_csv_module(load, cells, delimiter):
         writer.writerow([a, row, b])
     with tiny_blocks():
         table = load(text.getvalue())
-    assert table.cells("a") == [a.strip() for a, _ in cells]
-    assert table.cells("b") == [b.strip() for _, b in cells]
+    assert plain_cells(table, "a") == [a.strip() for a, _ in cells]
+    assert plain_cells(table, "b") == [b.strip() for _, b in cells]
     assert [int(table.where(row).split()[-1]) for row in range(len(cells))] == lines
 
 
@@ -230,7 +231,7 @@ def test_any_text_gives_a_table_or_an_input_error(load, pieces):
     for id_column in ("id", None):
         try:
             table = load("".join(pieces), id_column)
-            columns = [table.cells(name) for name in table.names]
+            columns = [plain_cells(table, name) for name in table.names]
         except InputError:
             continue
         assert all(len(cells) == len(set(table.ids)) for cells in columns)

@@ -13,6 +13,7 @@ from dpzv.data.tables import (
     dates,
     detect,
     numbers,
+    plain_cells,
     read_table,
     write_csv,
 )
@@ -70,7 +71,7 @@ def test_every_format_gives_the_same_columns(through):
 
 def test_cells_read_back_the_same(through, tmp_path):
     table = through(FRAME)
-    rows = zip(table.ids, *map(table.cells, table.names), strict=True)
+    rows = zip(table.ids, *(plain_cells(table, name) for name in table.names), strict=True)
     write_csv(tmp_path / "cut.csv", ["id", *table.names], rows)
     assert_is_the_frame(read_table("bank", tmp_path / "cut.csv", "id"))
 
@@ -88,7 +89,7 @@ def test_no_rows(through):
 def test_columns_with_no_values_convert_to_any_type(through):
     table = through(pd.DataFrame({"id": [1], "x": [None]}))
     assert all(np.isnan(read(table, "x")).all() for read in (numbers, dates, booleans))
-    assert (categories(table, "x")[0].tolist(), table.cells("x")) == ([-1], [""])
+    assert (categories(table, "x")[0].tolist(), plain_cells(table, "x")) == ([-1], [""])
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dpzv.data.tables import read_table, write_csv
+from dpzv.data.tables import plain_cells, read_table, write_csv
 from dpzv.errors import InputError
 
 
@@ -27,7 +27,7 @@ def test_what_is_written_reads_back(tmp_path_factory, ids):
     path = tmp_path_factory.getbasetemp() / "round-trip.csv"
     write_csv(path, ["=id", "-x"], [[each, "=y"] for each in ids])
     table = read_table("bank", path, "=id")
-    assert (table.ids, table.cells("-x")) == (ids, ["=y"] * len(ids))
+    assert (table.ids, plain_cells(table, "-x")) == (ids, ["=y"] * len(ids))
 
 
 def test_a_failure_leaves_the_old_file(tmp_path):

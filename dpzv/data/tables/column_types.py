@@ -1,4 +1,4 @@
-"""Which type a column has, or why it is of no use."""
+"""Which type a column has or why it is of no use, and its cells in that type's plain spelling."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,10 +12,17 @@ from numpy.typing import NDArray
 from dpzv.data.limits import MAX_CATEGORIES
 from dpzv.data.tables import arrays
 from dpzv.data.tables.arrays import Array, Floats, Mask
-from dpzv.data.tables.columns import Columns
-from dpzv.data.tables.date_columns import iso_stamps, parse_dates
-from dpzv.data.tables.number_columns import numbers, parse_numbers
-from dpzv.data.tables.words import MISSING, PLACEHOLDERS, TRUTH, category_key, is_boolean
+from dpzv.data.tables.date_columns import date_texts, dates, iso_stamps, parse_dates
+from dpzv.data.tables.number_columns import numbers, parse_numbers, plain_numbers
+from dpzv.data.tables.table import Table
+from dpzv.data.tables.words import (
+    MISSING,
+    PLACEHOLDERS,
+    TRUTH,
+    category_key,
+    is_boolean,
+    number_text,
+)
 
 Kind = Literal["number", "category", "boolean", "date", "dropped"]
 
@@ -23,6 +30,8 @@ _INVALID_SHARE = 0.05
 _FEW_VALUES = 10
 _FEW_WORDS = 3
 _TRIAL_VALUES = 1_000
+# "NA" is also a country, a region and a class name, so its reader decides.
+_BLANKED = MISSING - {"na"}
 
 
 @dataclass(frozen=True)
@@ -35,9 +44,7 @@ _ALL_MISSING = Detected("dropped", "all cells are missing")
 _CONSTANT = Detected("dropped", "constant: all cells have the same value")
 
 
-def detect(
-    table: Columns, name: str, rows: NDArray[np.int64], stated: str | None = None
-) -> Detected:
+def detect(table: Table, name: str, rows: NDArray[np.int64], stated: str | None = None) -> Detected:
     """The column's type, judged from `rows` alone. The config may have `stated` it."""
     if stated == "number":
         return _of_values("number", numbers(table, name)[rows])
@@ -48,7 +55,7 @@ def detect(
     codes, values = arrays.distinct(array)
     counts = np.bincount(codes[codes >= 0], minlength=len(values))
     categorical &= len(values) <= MAX_CATEGORIES
-    kind = "category" if categorical else text_kind(values, counts, table.dialect.date_order)
+    kind = "category" if categorical else _text_kind(values, counts, table.dialect.date_order)
     missing = _among(values, MISSING if kind == "category" else PLACEHOLDERS)
     filled = int(counts[~missing].sum())
     different = _count_different(values.filter(~missing))
@@ -58,13 +65,13 @@ def detect(
         return _CONSTANT
     near_unique = different > max(_FEW_VALUES, filled / 2)
     if kind == "category" and near_unique and not categorical:
-        if text_kind(values, counts, "ymd") == "date":
+        if _text_kind(values, counts, "ymd") == "date":
             advice = table.source.advice("date_order", 'If they are, set {} to "ymd".')
             table.notify(name, f"has cells that could be dates with the year first. {advice}")
         return Detected(
             "dropped", f"near-unique text: {different:,} different values in {filled:,} cells"
         )
-    if kind == "number" and _are_codes(values.filter(~missing)):
+    if kind == "number" and _are_codes(values):
         kind = "number" if near_unique or different > MAX_CATEGORIES // 2 else "category"
         other = "category" if kind == "number" else "number"
         table.notify(
@@ -73,6 +80,31 @@ def detect(
             f'If it is a {other}, give it {{ type = "{other}" }} under `columns`.',
         )
     return Detected("category" if different == 1 else kind)
+
+
+def plain_cells(table: Table, name: str) -> list[str]:
+    """The column as text that reads back the same from a comma-separated UTF-8 file."""
+    array = table.array(name)
+    if arrays.is_date(array):
+        return date_texts(dates(table, name))
+    if pa.types.is_floating(array.type):
+        return [number_text(value) for value in arrays.floats(array).tolist()]
+    codes, values = arrays.distinct(array)
+    words = ["" if word.casefold() in _BLANKED else word for word in values.to_pylist()]
+    cells: list[str] = np.array([*words, ""], dtype=object)[codes].tolist()
+    if not arrays.is_text(array) or table.require(name) in table.categorical:
+        return cells
+    if plain_numbers(table, name) is not None or _are_codes(values):
+        return cells
+    counts = np.bincount(codes[codes >= 0], minlength=len(values))
+    kind = _text_kind(values, counts, table.dialect.date_order)
+    if kind == "number":
+        respelled = [number_text(value) for value in numbers(table, name).tolist()]
+    elif kind == "date":
+        respelled = date_texts(dates(table, name))
+    else:
+        return cells
+    return [new or old for new, old in zip(respelled, cells, strict=True)]
 
 
 def _typed(array: Array) -> Detected | None:
@@ -89,6 +121,7 @@ def _typed(array: Array) -> Detected | None:
 
 def _are_codes(text: Array) -> bool:
     """Whether all cells are digits and some have a leading zero, as ZIP codes do."""
+    text = text.filter(~_among(text, PLACEHOLDERS))
     return bool(pc.all(pc.ascii_is_decimal(text)).as_py() and arrays.matches(text, "0.+").any())
 
 
@@ -112,7 +145,7 @@ def _count_different(values: Array) -> int:
     return len({category_key(value) for value in values.to_pylist()})
 
 
-def text_kind(values: Array, counts: NDArray[np.int64], date_order: str | None) -> Kind:
+def _text_kind(values: Array, counts: NDArray[np.int64], date_order: str | None) -> Kind:
     """The type of a text column, from its distinct values and how often each occurs."""
     filled = ~_among(values, PLACEHOLDERS)
     values, counts = values.filter(filled), counts[filled]
