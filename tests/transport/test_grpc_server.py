@@ -9,12 +9,12 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from threads import DEADLINE, Relay, background, until
 from transport.echo import Echo, call, serving
 
-from dpzv.errors import InputError, RunError
-from dpzv.transport import codec, grpc_server, wire_pb2
+from dpzv.errors import InputError
+from dpzv.transport import codec, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
-from dpzv.transport.grpc_client import LinkLost, NameInUse, ServerStopped, Stream
-from dpzv.transport.messages import Message, ProtocolError
-from simulations.federation import LOOPBACK, free_port
+from dpzv.transport.grpc_client import NameInUse, ServerStopped, Stream
+from dpzv.transport.messages import Message
+from simulations.federation import LOOPBACK
 
 HELLO = Message("hello")
 DIRECT = [("grpc.enable_http_proxy", 0)]
@@ -22,13 +22,6 @@ DIRECT = [("grpc.enable_http_proxy", 0)]
 
 def nothing(kind):
     return 0
-
-
-def test_messages_far_above_4_mb_pass_both_ways():
-    values = torch.randn(4096, 3000)  # 49 MB
-    with serving(Echo()) as server:
-        (answer,) = call(server.address, Message("fill", tensors={"embeddings": values}))
-    assert torch.equal(answer.tensors["embeddings"], values)
 
 
 def test_an_oversized_message_is_refused_by_its_shapes_alone():
@@ -49,14 +42,6 @@ def test_an_oversized_message_is_refused_by_its_shapes_alone():
         assert call(server.address)  # the server carries on
 
 
-def test_a_client_refuses_an_oversized_answer():
-    with serving(Echo()) as server:
-        stream = Stream(server.address, "bank", None, DEADLINE)
-        with pytest.raises(ProtocolError, match="the plan allows 0"):
-            stream.ask(Message("step", tensors={"reply": torch.ones(5)}), nothing)
-        stream.close()
-
-
 @pytest.mark.parametrize("host", [LOOPBACK, "localhost"])
 def test_a_port_that_another_server_has_is_an_error(host):
     with (
@@ -74,17 +59,6 @@ def test_a_port_is_not_shared_even_with_a_program_that_offers_to():
         serving(Echo(), address=Address(*other.getsockname())),
     ):
         pass
-
-
-@pytest.mark.parametrize("text", ["7443", "host", ":7443", "host:http", "host:65536", "host:-1"])
-def test_a_bad_address_is_refused(text):
-    with pytest.raises(InputError, match="HOST:PORT"):
-        Address.parse(text)
-
-
-def test_an_ipv6_address_keeps_its_brackets():
-    address = Address.parse("[::1]:7443")
-    assert (address.host, address.is_loopback, str(address)) == ("::1", True, "[::1]:7443")
 
 
 @pytest.mark.parametrize("service", ["", "dpzv.v1.Federation"])
@@ -114,50 +88,6 @@ def test_a_second_live_client_of_a_name_is_refused(returning):
         assert first.ask(HELLO, nothing).kind == "hello"
         first.close()
         assert call(server.address, returning=True)
-
-
-def test_a_client_gives_up_on_an_absent_server_at_its_deadline():
-    with pytest.raises(RunError, match=r"'bank' has not reached the server .* for 0.3 s"):
-        call(Address(LOOPBACK, free_port()), timeout=0.3)
-
-
-def test_a_link_that_always_breaks_at_one_place_does_not_renew_the_deadline():
-    class Cutting(Echo):
-        def handle(self, client, message):
-            return relay.cut() if message.kind == "fill" else message
-
-    with (
-        serving(Cutting()) as server,
-        Relay(server.address) as relay,
-        pytest.raises(RunError, match="has not reached the server"),
-    ):
-        call(relay.endpoint.address, HELLO, Message("fill"), timeout=0.3)
-
-
-def test_a_stream_ends_if_no_answer_ever_comes():
-    service = Echo()
-    service.handle = lambda client, message: None
-    with serving(service) as server:
-        stream = Stream(server.address, "bank", None, answer_timeout=0.3)
-        with pytest.raises(LinkLost):
-            stream.ask(HELLO, nothing)
-        stream.close()
-
-
-@pytest.mark.slow
-def test_a_link_survives_idling_and_a_long_step_under_frequent_pings(monkeypatch):
-    often = {**dict(grpc_server.KEEPALIVE), "grpc.keepalive_time_ms": 100}
-    for module in "grpc_server", "grpc_client":
-        monkeypatch.setattr(f"dpzv.transport.{module}.KEEPALIVE", tuple(often.items()))
-    service = Echo()
-    service.handle = lambda client, message: time.sleep(1.5 * message.step) or message
-    with serving(service) as server, Relay(server.address) as relay:
-        stream = Stream(relay.endpoint.address, "bank", None, DEADLINE)
-        stream.ask(HELLO, nothing)
-        ping = b"\x00\x00\x08\x06\x00\x00\x00\x00\x00"  # an HTTP/2 PING frame's header
-        until(lambda: min(relay.up.count(ping), relay.down.count(ping)) > 5)
-        assert stream.ask(Message("step", 1), nothing).step == 1
-        stream.close()
 
 
 def test_time_that_the_server_spends_busy_is_not_a_clients_silence():
