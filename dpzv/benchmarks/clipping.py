@@ -1,19 +1,42 @@
 """What DP-SGD's clipping costs: tied against untied, ghost against per-sample, and Opacus."""
 
+import dataclasses
 import importlib.util
-import json
+import random
 import statistics
-import subprocess
-import sys
-from collections.abc import Callable, Mapping
+import time
+import tomllib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
-from dpzv.benchmarks.clipping_steps import Steps, Variant
-from dpzv.benchmarks.runs import Cell, claim_folder, table, write_bench
+import torch
+from torch import Tensor
+
+from dpzv.benchmarks.runner import (
+    Job,
+    claim_folder,
+    measure_in_child,
+    serve_measurement,
+    write_benchmark,
+)
 from dpzv.config.loading import to_toml
-from dpzv.errors import InputError, RunError
-from dpzv.finetuning.config import FinetuneConfig, load_finetune
+from dpzv.errors import InputError
+from dpzv.finetuning.config import FinetuneConfig, build_finetune, load_finetune
+from dpzv.finetuning.gradients import PrivateGradient
+from dpzv.finetuning.gradients.clipping import GhostRows
+from dpzv.finetuning.gradients.ghost import Factored, own_terms
+from dpzv.finetuning.reading import read_corpus
+from dpzv.finetuning.trainer import Trainer
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.privacy.plan import Noise
+from dpzv.privacy.randomness import SecretRandom
+from dpzv.runs.bench_results import Benchmark, BenchTable, Value
+from dpzv.runs.usage import measure_usage
+from dpzv.zeroth.estimators import trainable
+
+Variant = Literal["ghost", "no cross term", "opacus"]
+Release = Callable[[Iterable[Callable[[], Tensor]], float], None]
 
 _DEADLINE_SECONDS = 3600
 _STEPS: Mapping[str, tuple[bool, Variant]] = {  # whether tied, and how clipped
@@ -27,7 +50,7 @@ Announce = Callable[[str], None]
 
 def measure_clipping(
     config: Path, settings: Mapping[str, Any], out: Path, announce: Announce, repeats: int
-) -> dict[str, Any]:
+) -> Benchmark:
     base = load_finetune(config, settings)
     if base.method != "dp-sgd" or base.chosen_task == "classifier" or base.chosen_tune == "head":
         raise InputError(
@@ -51,21 +74,25 @@ def measure_clipping(
         f"{padding}. A step is the forward and backward passes, clipping, noise and Adam.",
         "The steps are charged to no ledger, and their weights are thrown away.",
     ]
-    return write_bench(out, "clipping", "Per-row clipping", notes, [*times, memory])
+    return write_benchmark(out, "clipping", "Per-row clipping", notes, [*times, memory])
 
 
-def _memory(configs: Mapping[str, FinetuneConfig], announce: Announce) -> dict[str, Any]:
+def _memory(configs: Mapping[str, FinetuneConfig], announce: Announce) -> BenchTable:
     found = {}
     for name, config in configs.items():
         announce(f"running two steps with {name} clipping in a fresh process")
         found[name] = _in_fresh_process(name, config)
     key = "peak_cuda_bytes" if found["ghost"]["peak_cuda_bytes"] else "peak_memory_bytes"
-    return table(
+    return BenchTable.build(
         "Peak memory, tied",
         "Two steps in a fresh process: what torch allocated on a GPU, or else the resident memory "
         "of the whole process. The time is the second step's.",
-        {"clipping": "text", "peak": "bytes", "less than per-sample": "fraction"}
-        | {"step": "seconds"},
+        {
+            "clipping": "text",
+            "peak": "bytes",
+            "less than per-sample": "fraction",
+            "step": "seconds",
+        },
         [
             [name, usage[key], 1 - usage[key] / found["per-sample"][key], usage["seconds"]]
             for name, usage in found.items()
@@ -75,27 +102,13 @@ def _memory(configs: Mapping[str, FinetuneConfig], announce: Announce) -> dict[s
 
 
 def _in_fresh_process(name: str, config: FinetuneConfig) -> dict[str, Any]:
-    command = [sys.executable, "-m", Steps.__module__]
-    try:
-        done = subprocess.run(
-            command, input=to_toml(config).encode(), capture_output=True, timeout=_DEADLINE_SECONDS
-        )
-    except subprocess.TimeoutExpired:
-        raise RunError(f"two steps with {name} clipping took over an hour") from None
-    if not done.returncode:
-        usage: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
-        return usage
-    cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    if done.returncode == InputError.exit_code:
-        raise InputError(cause)
-    if done.returncode < 0:
-        cause = f"signal {-done.returncode}. If memory ran out, lower train.batch_size."
-    raise RunError(f"the steps with {name} clipping failed: {cause}")
+    job, what = {"config": to_toml(config)}, f"two steps with {name} clipping"
+    return measure_in_child(__name__, job, what, _DEADLINE_SECONDS)
 
 
 def _times(
     configs: Mapping[bool, FinetuneConfig], announce: Announce, repeats: int
-) -> list[dict[str, Any]]:
+) -> list[BenchTable]:
     with_opacus = importlib.util.find_spec("opacus") is not None
     steps = {
         name: Steps(configs[is_tied], variant, repeats + 1)
@@ -111,7 +124,7 @@ def _times(
         rounds.append({name: steps[name].timed(index) for name in order})
     del rounds[0]
 
-    def ratio(one: str, other: str) -> list[Cell]:
+    def ratio(one: str, other: str) -> list[Value]:
         ratios = [seconds[one] / seconds[other] for seconds in rounds if other in seconds]
         return [one, other, statistics.median(ratios) if ratios else None]
 
@@ -121,14 +134,14 @@ def _times(
         "Linear, which its ghost mode covers; its sums are float32 and its noise is torch's."
     )
     return [
-        table(
+        BenchTable.build(
             "Ratios of step times",
             f"Medians over {repeats} rounds, in which all take a step on the same rows."
             + ("" if with_opacus else " Opacus is not installed."),
             {"step": "text", "against": "text", "ratio": "ratio"},
             [ratio(tied, untied), ratio(tied, no_cross_term), ratio(untied, opacus)],
         ),
-        table(
+        BenchTable.build(
             "Step times",
             note,
             {"step": "text", "median": "seconds"},
@@ -136,3 +149,65 @@ def _times(
             ["median"],
         ),
     ]
+
+
+class _LayerByLayerRows(GhostRows):
+    def _squared_norms(self, uses: list[Factored]) -> Tensor:
+        return own_terms(uses)
+
+
+class _WithoutCrossTerm(PrivateGradient):
+    """Not private where weights are shared. It exists to be timed."""
+
+    _FORMS: ClassVar = {"ghost": _LayerByLayerRows}
+
+
+class Steps:
+    """Bare DP-SGD steps: a model of its own, and `count` batches drawn from the seed alone."""
+
+    def __init__(
+        self, config: FinetuneConfig, variant: Variant, count: int, multiplier: float = 1.0
+    ) -> None:
+        assert config.train.batch_size
+        self._size, corpus = config.train.batch_size, read_corpus(config)
+        rows = random.Random(config.seed).choices(corpus.train, k=count * self._size)
+        trainer = Trainer(config, dataclasses.replace(corpus, train=rows, validation=[], test=[]))
+        self._trainable, self.device = trainer.trainable, trainer.model.device
+        self.model = model = trainer.trainable.module
+        noise = Noise(clip=config.privacy.clip or 1.0, multiplier=multiplier)
+        self._release: Release
+        if variant == "opacus":
+            from dpzv.benchmarks.clipping_opacus import OpacusGradient
+
+            self._release = OpacusGradient(model, noise, self._size).release
+        else:
+            kind = PrivateGradient if variant == "ghost" else _WithoutCrossTerm
+            mechanism = GaussianMechanism(noise, SecretRandom())
+            self._release = kind(model, config.privacy.clipping, mechanism).release
+        rate = config.train.learning_rate or 1e-4
+        self._adam = torch.optim.Adam(trainable(model).values(), rate, fused=True)
+
+    def release(self, index: int) -> None:
+        rows = range(index * self._size, (index + 1) * self._size)
+        self._release(self._trainable.passes("train", rows), self._size)
+
+    def timed(self, index: int) -> float:
+        """Take a step on batch `index`, and return its seconds."""
+        started = time.perf_counter()
+        self.release(index)
+        self._adam.step()
+        self._adam.zero_grad()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return time.perf_counter() - started
+
+
+def _two_steps(job: Job) -> dict[str, Any]:
+    """Adam's moments exist only from the second step on."""
+    steps = Steps(build_finetune(tomllib.loads(job["config"])), "ghost", 2)
+    seconds = [steps.timed(index) for index in range(2)][-1]
+    return measure_usage(steps.device).model_dump() | {"seconds": seconds}
+
+
+if __name__ == "__main__":
+    serve_measurement(_two_steps)

@@ -1,13 +1,10 @@
 """One client with a backbone, alone in a fresh process, against a server that is only scripted.
 
 It reads its data, enrols and checkpoints as in a run, but skips the passes over all its rows.
-Standard input brings the job as JSON, and the last line of standard output is what was measured.
 """
 
 import importlib
-import json
 import statistics
-import sys
 import time
 import tomllib
 from collections.abc import Callable
@@ -17,9 +14,9 @@ from typing import Any
 
 import torch
 
+from dpzv.benchmarks.runner import Job, serve_measurement
 from dpzv.config import Config, build_config
 from dpzv.data.split import split
-from dpzv.errors import DpzvError
 from dpzv.models.pretrained import import_extra, load_config
 from dpzv.models.task import Task
 from dpzv.runs.directory import Folder
@@ -122,11 +119,10 @@ def _seconds(work: Callable[[], None], device: torch.device) -> float:
     return clock() - started
 
 
+def run_job(job: Job) -> dict[str, Any]:
+    config = build_config(tomllib.loads(job["config"]))
+    return probe(config, job["client"], Path(job["out"]), job["steps"], job["timed"])
+
+
 if __name__ == "__main__":
-    job = json.load(sys.stdin)
-    try:
-        described = build_config(tomllib.loads(job["config"]))
-        answer = probe(described, job["client"], Path(job["out"]), job["steps"], job["timed"])
-    except DpzvError as error:
-        answer = {"error": str(error), "code": error.exit_code}
-    print(json.dumps(answer))
+    serve_measurement(run_job)

@@ -12,13 +12,18 @@ import torch
 
 from dpzv.benchmarks.echo import bare_exchanges_per_second
 from dpzv.benchmarks.plain import plain_loop_seconds, untrained_parties
-from dpzv.benchmarks.runs import Bench, Cell, clients_of, table
+from dpzv.benchmarks.runner import (
+    BenchRunner,
+    clients_of,
+    simulate_in,
+)
 from dpzv.config import SERVER, Config, build_config
+from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.runs.directory import METRICS_FILE
 from dpzv.runs.process import thread_share
+from dpzv.runs.results import VerticalResult
 from dpzv.transport import codec
 from dpzv.transport.messages import STEP, Message
-from dpzv.vertical.simulation import simulate
 
 _PROCESSES = {"network.transport": "grpc", "train.evaluations": 0}
 _SLOWDOWN = 5
@@ -30,7 +35,7 @@ _TINY = {
 }
 
 
-def measure_speed(bench: Bench, repeats: int) -> dict[str, Any]:
+def measure_speed(bench: BenchRunner, repeats: int) -> Benchmark:
     threads = torch.get_num_threads()
     try:
         tables = [_overhead(bench, repeats), _exchanges(bench, repeats), _directions(bench)]
@@ -41,17 +46,17 @@ def measure_speed(bench: Bench, repeats: int) -> dict[str, Any]:
     return bench.write("speed", "Speed", tables)
 
 
-def _overhead(bench: Bench, repeats: int) -> dict[str, Any]:
+def _overhead(bench: BenchRunner, repeats: int) -> BenchTable:
     runs, loops = [], defaultdict(list)
     for _ in range(repeats):
-        runs.append(bench.run(_PROCESSES)["train_seconds"])
+        runs.append(bench.run(_PROCESSES).train_seconds)
         for threads in sorted({1, thread_share(1)}):
             bench.announce(f"running the plain loop on {threads} threads")
             torch.set_num_threads(threads)
             with bench.scratch() as folder:
                 loops[threads].append(plain_loop_seconds(*untrained_parties(bench.config, folder)))
     run, loop = statistics.median(runs), min(map(statistics.median, loops.values()))
-    return table(
+    return BenchTable.build(
         "Training in processes, against a plain loop",
         f"Medians of {repeats}. The loop calls the same kernels in one process, on one thread or "
         "on all the cores, whichever is faster.",
@@ -60,19 +65,20 @@ def _overhead(bench: Bench, repeats: int) -> dict[str, Any]:
     )
 
 
-def _exchanges(bench: Bench, repeats: int) -> dict[str, Any]:
+def _exchanges(bench: BenchRunner, repeats: int) -> BenchTable:
     ours, bare = [], []
     for _ in range(repeats):
         bench.announce("running a tiny model, and a bare stream")
         result, moments = _step_moments(bench, build_config(_TINY | {"device": "cpu"}))
         (client,) = clients_of(result)
         up, down = (
-            client[f"step_bytes_{side}"] // client["steps"] for side in ("sent", "received")
+            client.step_bytes_sent // client.steps,
+            client.step_bytes_received // client.steps,
         )
         ours.append(_rate(*moments.values()))
-        bare.append(bare_exchanges_per_second(up, down, client["steps"]))
+        bare.append(bare_exchanges_per_second(up, down, client.steps))
     rate, limit = statistics.median(ours), statistics.median(bare)
-    return table(
+    return BenchTable.build(
         "Exchanges per second with a tiny model, against a bare stream",
         f"Medians of {repeats}. One client on digits, with 16 rows and K = 1, noise and ledger on. "
         f"The bare stream carries the same {up} bytes up and {down} down.",
@@ -81,24 +87,25 @@ def _exchanges(bench: Bench, repeats: int) -> dict[str, Any]:
     )
 
 
-def _directions(bench: Bench) -> dict[str, Any]:
+def _directions(bench: BenchRunner) -> BenchTable:
     torch.set_num_threads(1)
-    rows: list[list[Cell]] = []
+    rows: list[list[Value]] = []
     for shape in "unit", "dense":
         bench.announce(f"timing a client's step with {shape} directions")
         (one, _), (many, product) = (_client_step(bench, shape, count) for count in (1, 32))
         rows.append([shape, one, many, many / one, product])
-    columns = {"directions": "text", "K = 1": "seconds", "K = 32": "seconds", "ratio": "ratio"}
-    return table(
+    columns: dict[str, Unit] = {"directions": "text", "K = 1": "seconds", "K = 32": "seconds"}
+    columns |= {"ratio": "ratio", "product alone": "seconds"}
+    return BenchTable.build(
         "A client's step at K = 32, against K = 1",
         "One thread: gather the batch, probe, encode the upload, apply a reply. The last column "
         "is the one matrix product that a linear encoder needs at K = 32.",
-        columns | {"product alone": "seconds"},
+        columns,
         rows,
     )
 
 
-def _client_step(bench: Bench, shape: str, count: int) -> tuple[float, float]:
+def _client_step(bench: BenchRunner, shape: str, count: int) -> tuple[float, float]:
     config = bench.variant(
         {"method": "dpzv", "train.directions": count, "train.direction_shape": shape}
     )
@@ -121,7 +128,7 @@ def _client_step(bench: Bench, shape: str, count: int) -> tuple[float, float]:
     return _median_seconds(step), _median_seconds(lambda: (batch @ weights)[0, 0].item())
 
 
-def _straggler(bench: Bench) -> dict[str, Any]:
+def _straggler(bench: BenchRunner) -> BenchTable:
     slow, *others = bench.config.client_names
     epochs = {"train.epochs": min(bench.config.train.epochs or 5, 5)}
 
@@ -129,7 +136,8 @@ def _straggler(bench: Bench) -> dict[str, Any]:
         bench.announce(f"running with {dict(settings) or 'no client slowed'}")
         result, moments = _step_moments(bench, bench.variant(_PROCESSES | epochs | dict(settings)))
         rest = statistics.mean(_rate(moments[name]) for name in others)
-        return rest, _rate(moments[slow]), result["staleness"]["max"]
+        assert result.staleness is not None
+        return rest, _rate(moments[slow]), result.staleness.max
 
     even = rates({})
     delay = {f"clients.{slow}.delay": (_SLOWDOWN - 1) / even[1]}
@@ -140,22 +148,29 @@ def _straggler(bench: Bench) -> dict[str, Any]:
     }
     slowed = {name: rates(delay | {"train.max_staleness": bound}) for name, bound in bounds.items()}
     barrier = slowed["0 (a barrier)"][0]
-    return table(
+    return BenchTable.build(
         f"One client slowed {_SLOWDOWN}×",
         f"Before each step it sleeps for {_SLOWDOWN - 1} of its undisturbed steps. Under a finite "
         "bound, the others fall to its pace once they are that far ahead.",
-        {"max_staleness": "text", "others, steps/s": "count", "slowed, steps/s": "count"}
-        | {"largest staleness": "count", "others / barrier": "ratio"},
+        {
+            "max_staleness": "text",
+            "others, steps/s": "count",
+            "slowed, steps/s": "count",
+            "largest staleness": "count",
+            "others / barrier": "ratio",
+        },
         [["none slowed", *even, None]] + [[n, *r, r[0] / barrier] for n, r in slowed.items()],
         ["others, steps/s"],
     )
 
 
-def _step_moments(bench: Bench, config: Config) -> tuple[dict[str, Any], dict[str, list[float]]]:
+def _step_moments(
+    bench: BenchRunner, config: Config
+) -> tuple[VerticalResult, dict[str, list[float]]]:
     """A run's result, and when the server answered each step of each client."""
     moments = defaultdict(list)
     with bench.scratch() as folder:
-        result = simulate(config, folder)
+        result = simulate_in(folder, config)
         for row in map(json.loads, (folder / SERVER / METRICS_FILE).read_text().splitlines()):
             if row["kind"] == "step":
                 moments[row["client"]].append(row["seconds"])

@@ -3,13 +3,16 @@
 import math
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dpzv.cli.options import Settings, read_config
 from dpzv.errors import InputError
 from dpzv.report.terminal import announce, say, say_table, show_logs
+
+if TYPE_CHECKING:
+    from dpzv.runs.bench_results import Benchmark
 
 
 class What(StrEnum):
@@ -29,7 +32,10 @@ def bench(
     settings: Settings = None,
     method: Annotated[
         list[str] | None,
-        typer.Option(help="Repeatable. Default: dpzv and vafl for memory, all for communication."),
+        typer.Option(
+            help="Repeatable. Default: dpzv and vafl for memory, all open ones for communication, "
+            "and sealed too if the config is."
+        ),
     ] = None,
     directions: Annotated[
         list[int] | None,
@@ -41,15 +47,15 @@ def bench(
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 3,
 ) -> None:
     """Measure memory, communication, speed, or the cost of per-row clipping."""
-    from dpzv.benchmarks.runs import DEFAULT_CONFIG, Bench
+    from dpzv.benchmarks.runner import DEFAULT_CONFIG, BenchRunner
     from dpzv.config import build_config, parse_settings
+    from dpzv.config.methods import OPEN_METHODS
 
     if not (0 < target <= 1 and 0 < bandwidth < math.inf and 0 <= round_trip < math.inf):
         raise InputError("--target must lie in (0, 1], --bandwidth above 0, --round-trip from 0")
-    from dpzv.config.methods import OPEN_METHODS
-
-    for name in set(method or ()) - OPEN_METHODS.keys():
-        raise InputError(f"--method must be one of {', '.join(OPEN_METHODS)} (got {name!r})")
+    names = (*OPEN_METHODS, "sealed")
+    for name in set(method or ()).difference(names):
+        raise InputError(f"--method must be one of {', '.join(names)} (got {name!r})")
     show_logs()
     overrides = parse_settings(settings or ())
     if what == What.CLIPPING:
@@ -60,38 +66,46 @@ def bench(
         _show(measure_clipping(config, overrides, out, announce, repeats), out)
         return
     loaded = read_config(config, settings) if config else build_config(DEFAULT_CONFIG, overrides)
-    runs = Bench(loaded, out, announce)
-    if what == What.MEMORY and loaded.has_backbone:
-        from dpzv.benchmarks.backbones import measure_backbone
+    sealed = ["sealed"] if loaded.method == "sealed" else []
+    if sealed and what == What.SPEED:
+        raise InputError(
+            "bench speed times the steps of the open protocol, and sealed training has none. "
+            "Add --set method=dpzv, or read train_seconds from `dpzv simulate`."
+        )
+    if "sealed" in (method or ()) and loaded.sealed.labels is None:
+        raise InputError("--method sealed needs --set sealed.labels=encrypted, or =randomised")
+    runner = BenchRunner(loaded, out, announce)
+    if what == What.MEMORY:
+        from dpzv.benchmarks.memory import measure_backbone, measure_memory
 
-        document = measure_backbone(runs, method or ["dpzv", "vafl"], repeats)
-    elif what == What.MEMORY:
-        from dpzv.benchmarks.memory import measure_memory
-
-        document = measure_memory(runs, method or ["dpzv", "vafl"])
+        methods = method or [*sealed, "dpzv", "vafl"]
+        if loaded.has_backbone and "sealed" not in methods:
+            _show(measure_backbone(runner, methods, repeats), out)
+        else:
+            _show(measure_memory(runner, methods), out)
     elif what == What.COMMUNICATION:
         from dpzv.benchmarks.communication import Link, measure_communication
 
-        link, counts = (
-            Link(bandwidth * 1e6, round_trip / 1e3),
+        link = Link(bandwidth * 1e6, round_trip / 1e3)
+        methods, counts = (
+            method or [*sealed, *OPEN_METHODS],
             directions or ([] if method else [1, 8]),
         )
-        document = measure_communication(runs, method or list(OPEN_METHODS), counts, target, link)
+        _show(measure_communication(runner, methods, counts, target, link), out)
     else:
         from dpzv.benchmarks.speed import measure_speed
 
-        document = measure_speed(runs, repeats)
-    _show(document, out)
+        _show(measure_speed(runner, repeats), out)
 
 
-def _show(document: dict[str, Any], out: Path) -> None:
+def _show(benchmark: "Benchmark", out: Path) -> None:
     from dpzv.report.cells import format_cell
     from dpzv.report.writing import write_report
 
-    say("", document["machine"], *document["notes"], "")
-    for table in document["tables"]:
-        units = [column["unit"] for column in table["columns"]]
-        say(table["title"], table["note"], "")
-        rows = (list(map(format_cell, row, units)) for row in table["rows"])
-        say_table([column["name"] for column in table["columns"]], rows, units.count("text"))
+    say("", benchmark.machine, *benchmark.notes, "")
+    for table in benchmark.tables:
+        units = [column.unit for column in table.columns]
+        say(table.title, table.note or "", "")
+        rows = (list(map(format_cell, row, units)) for row in table.rows)
+        say_table([column.name for column in table.columns], rows, units.count("text"))
     say(f"Wrote {write_report(out)}")

@@ -1,19 +1,16 @@
 """The speed benchmark's parts. Speed itself is never asserted in tests."""
 
-import json
-import subprocess
 import tomllib
-from pathlib import Path
-from unittest import mock
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from dpzv.benchmarks import backbones, speed
+from dpzv.benchmarks import memory, speed
 from dpzv.benchmarks.communication import Link
 from dpzv.benchmarks.plain import plain_loop_seconds, untrained_parties
-from dpzv.benchmarks.probe import probe
-from dpzv.benchmarks.runs import Bench
+from dpzv.benchmarks.probe import run_job
+from dpzv.benchmarks.runner import BenchRunner
 from dpzv.config import build_config, load_config
 from dpzv.runs.progress import ignore
 from dpzv.storage import read_tensors
@@ -34,15 +31,14 @@ def test_the_plain_loop_does_the_arithmetic_of_a_real_run(federation, tmp_path):
     assert torch.dist(clients["bank"].encoder.linear.weight, real) < 0.01 * torch.dist(start, real)
 
 
+@pytest.mark.slow
 def test_the_speed_benchmark_fills_every_table(federation, tmp_path, monkeypatch):
     in_memory = {"network": {"transport": "memory"}, "train": speed._TINY["train"] | {"epochs": 1}}
     monkeypatch.setattr(speed, "_TINY", speed._TINY | in_memory)
     monkeypatch.setitem(speed._PROCESSES, "network.transport", "memory")
     monkeypatch.setattr("dpzv.vertical.result.fit_refit", no_refit)
-    bench = Bench(load_config(federation), tmp_path / "bench", print)
-    overhead, exchanges, steps, slowed = (
-        t["rows"] for t in speed.measure_speed(bench, 1)["tables"]
-    )
+    bench = BenchRunner(load_config(federation), tmp_path / "bench", print)
+    overhead, exchanges, steps, slowed = (t.rows for t in speed.measure_speed(bench, 1).tables)
     for ours, limit, ratio in (*overhead, *exchanges):
         assert ratio == ours / limit
     assert [row[0] for row in steps] == ["unit", "dense"]
@@ -51,28 +47,29 @@ def test_the_speed_benchmark_fills_every_table(federation, tmp_path, monkeypatch
 
 def test_network_time_is_that_of_the_busiest_client():
     def party(sent, steps):
-        return {"bytes_sent": sent, "bytes_received": 0, "steps": steps}
+        return SimpleNamespace(bytes_sent=sent, bytes_received=0, steps=steps)
 
-    result = {"parties": {"a": party(10**6, 8), "b": party(10, 8), "server": party(10**9, 400)}}
+    parties = {"a": party(10**6, 8), "b": party(10, 8), "server": party(10**9, 400)}
+    result = SimpleNamespace(parties=parties)
     assert Link(8e6, 0.1).seconds(result) == pytest.approx(1 + 10 * 0.1)
 
 
+@pytest.mark.slow
 def test_the_backbone_benchmark_runs_each_rival_and_compares_over_idle(tmp_path, monkeypatch):
     tree = {"data": {"dataset": "digits", "clients": 2, "rows": 30}, "model": {"encoder": "cnn"}}
-    bench, seen = Bench(build_config(tree), tmp_path, print), []
+    bench, seen = BenchRunner(build_config(tree), tmp_path, print), []
 
-    def in_this_process(command, input, **_):
-        job = json.loads(input)
-        config = build_config(tomllib.loads(job.pop("config")))
+    def in_this_process(module, job, *_):
+        config = build_config(tomllib.loads(job["config"]))
         seen.append((config.method, config.client("client1").tune, config.train.recompute))
-        found = probe(config, **job | {"out": Path(job["out"])})
+        found = run_job(job)
         found["peak_memory_bytes"] = found["idle"] + 10 * len(seen) ** 2
-        return subprocess.CompletedProcess(command, 0, json.dumps(found))
+        return found
 
-    monkeypatch.setattr(backbones, "subprocess", mock.Mock(run=in_this_process))
-    tables = backbones.measure_backbone(bench, ["dpzv", "vafl"], 2)["tables"]
-    memory, step = (table["rows"] for table in tables)
+    monkeypatch.setattr(memory, "measure_in_child", in_this_process)
+    tables = memory.measure_backbone(bench, ["dpzv", "vafl"], 2).tables
+    peaks, step = (table.rows for table in tables)
     assert [method for method, *_ in seen[:2]] == ["frozen", "dpzv"]
     assert seen[2:] == [("vafl", t, again) for t in ("full", "lora") for again in (False, True)]
-    assert [row[2:] for row in memory[1:3]] == [[40, None, 4, None], [90, None, 9, 1 - 40 / 90]]
+    assert [row[2:] for row in peaks[1:3]] == [[40, None, 4, None], [90, None, 9, 1 - 40 / 90]]
     assert step[0][2] == step[0][0] / step[0][1]

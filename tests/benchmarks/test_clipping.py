@@ -6,7 +6,7 @@ import torch
 from federations import REPOSITORY
 
 from dpzv.benchmarks import clipping
-from dpzv.benchmarks.clipping_steps import Steps
+from dpzv.benchmarks.clipping import Steps
 from dpzv.config.loading import to_toml
 from dpzv.errors import InputError
 from dpzv.finetuning.config import load_finetune
@@ -37,6 +37,7 @@ def test_the_cross_term_is_really_left_out_and_matters_only_when_tied(tmp_path, 
         assert torch.allclose(ours, without, rtol=1e-4, atol=0) != tied
 
 
+@pytest.mark.slow
 def test_the_benchmark_fills_every_table(tmp_path, monkeypatch):
     path = tmp_path / "config.toml"
     path.write_text(to_toml(reviews.config(tmp_path, SETTINGS, "gpt2")))
@@ -49,7 +50,7 @@ def test_the_benchmark_fills_every_table(tmp_path, monkeypatch):
 
     monkeypatch.setattr(clipping, "_in_fresh_process", one_real_process)
     document = clipping.measure_clipping(path, {"device": "cpu"}, tmp_path / "out", print, 1)
-    ratios, times, ((_, peak, saving, _), _) = (table["rows"] for table in document["tables"])
+    ratios, times, ((_, peak, saving, _), _) = (table.rows for table in document.tables)
     seconds = dict(times)
     assert len(ratios) == 3
     for one, other, ratio in ratios:
