@@ -19,7 +19,8 @@ from dpzv.audits.verdict import common_fields
 from dpzv.config import Config, build_config
 from dpzv.config.loading import anchored
 from dpzv.errors import InputError
-from dpzv.report.audit_findings import findings
+from dpzv.report.audit import findings
+from dpzv.runs.audit_results import VerticalAudit
 from dpzv.runs.progress import Progress, ignore
 from dpzv.vertical.deployment import require_clients
 from dpzv.vertical.open.spec import ServerSpec
@@ -66,7 +67,8 @@ def audit_vertical(
                 "complete": not missing,
             }
             claim, delta = _claim(config, setup), config.privacy.delta
-            lines = findings(fields)
+            bare = common_fields("vertical", claim, delta, options.confidence, bounds)
+            lines = findings(VerticalAudit.model_validate(bare | fields))
             common = common_fields("vertical", claim, delta, options.confidence, bounds, lines)
             return write_audit(out, common | fields)
 

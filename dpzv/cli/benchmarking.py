@@ -99,13 +99,11 @@ def bench(
 
 
 def _show(benchmark: "Benchmark", out: Path) -> None:
-    from dpzv.report.cells import format_cell
+    from dpzv.report.bench import as_text
     from dpzv.report.writing import write_report
 
     say("", benchmark.machine, *benchmark.notes, "")
     for table in benchmark.tables:
-        units = [column.unit for column in table.columns]
         say(table.title, table.note or "", "")
-        rows = (list(map(format_cell, row, units)) for row in table.rows)
-        say_table([column.name for column in table.columns], rows, units.count("text"))
+        say_table(*as_text(table))
     say(f"Wrote {write_report(out)}")

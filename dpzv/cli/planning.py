@@ -52,6 +52,7 @@ def privacy(
     from dpzv.privacy import accounting
     from dpzv.privacy.plan import Noise
     from dpzv.privacy.schedule import Schedule
+    from dpzv.runs.results import Event
     from dpzv.vertical.open.plan import paper_multiplier, with_noise
     from dpzv.vertical.open.spec import OpenPlan
 
@@ -68,7 +69,7 @@ def privacy(
     if epsilon is not None:
         plan = with_noise(plan, epsilon, head_share)
     say(f"{clients} clients, {rows:,} rows, {epochs} epochs of {batches:,} batches.", "")
-    show_events(event.model_dump() for event in plan.privacy.events())
+    show_events([Event.of(event) for event in plan.privacy.events()])
     scope = "" if plan.head.multiplier else " for the replies alone; the head's noise adds to it"
     say(
         f"True ε = {accounting.epsilon(plan.privacy.events(), delta):.4f} at δ = {delta:g}{scope}.",

@@ -1,14 +1,16 @@
 """`dpzv sweep` and `dpzv report`."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from dpzv.cli.options import Settings
 from dpzv.errors import InputError, RunError
 from dpzv.report.terminal import announce, live_progress, say, say_table, show_logs
+
+if TYPE_CHECKING:
+    from dpzv.runs.sweep_results import Sweep
 
 
 def sweep(
@@ -23,49 +25,49 @@ def sweep(
     from dpzv.config import parse_settings
     from dpzv.report import sweep_tables as tables
     from dpzv.report.sweep_audits import refutations
+    from dpzv.runs.sweep_results import Sweep
     from dpzv.sweeps import run_sweep
 
     show_logs()
     if resume and not out.exists():
         raise InputError(f"there is no sweep to resume: {out} does not exist")
     with live_progress() as progress:
-        done = run_sweep(
+        stored = run_sweep(
             spec,
             out,
             parse_settings(settings or ()),
             announce=announce,
             report=progress,
         )
+    done = Sweep.model_validate(stored)
     say("")
-    if done["kind"] == "finetune" or not done["audited"]:
-        say_table(*tables.scores_table(done, done["cells"]))
+    if done.kind == "finetune" or not done.audited:
+        say_table(*tables.scores_table(done, done.cells))
     say(*tables.winners_notes(done), "")
     if (winners := tables.winners_table(done)).rows:
         say_table(*winners)
-    if done["audited"]:
+    if done.audited:
         _show_audits(done)
-    say(*done["spent"]["statement"], f"The sweep is in {out}, with report.html")
+    say(*done.spent.statement, f"The sweep is in {out}, with report.html")
     problems = refutations(done)
-    if failed := done["counts"]["failed"]:
-        problems.append(
-            f"{failed} of {len(done['runs'])} runs failed. The same command retries them."
-        )
+    if failed := done.counts.failed:
+        problems.append(f"{failed} of {len(done.runs)} runs failed. The same command retries them.")
         problems += [f"- {which}: {why}" for which, why in tables.failures(done)]
     if problems:
         raise RunError("\n".join(problems))
 
 
-def _show_audits(done: Mapping[str, Any]) -> None:
+def _show_audits(done: "Sweep") -> None:
     from dpzv.report import sweep_audits as audits
 
     if (table := audits.audits_table(done)).rows:
         say_table(*table)
-    for group in done["variance"]:
+    for group in done.variance:
         lines = audits.conclusions(done, group) + audits.limits(group)
         say(f"{audits.group_title(done, group)}:", *(f"- {line}" for line in lines), "")
         if (table := audits.regression_table(group)).rows:
             say_table(*table)
-    say(done["caveat"])
+    say(done.caveat)
 
 
 def report(

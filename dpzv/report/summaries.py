@@ -1,127 +1,148 @@
-"""A result, or the findings of a check, as text."""
+"""A result, or the findings of a check, in the terminal."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
+from dpzv.report import wording
 from dpzv.report.terminal import say, say_table
+from dpzv.report.wording import METRICS, MISSING, counted, split_sizes
 from dpzv.text import figure, size
 
-_Tree = Mapping[str, Any]
-_METRICS = {
-    "accuracy": "accuracy",
-    "auc": "AUC",
-    "pr_auc": "PR-AUC",
-    "calibration_error": "calibration error",
-    "rmse": "RMSE",
-    "r2": "R²",
-}
+if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
+    from dpzv.runs.results import (
+        Disclosure,
+        Event,
+        PartyFindings,
+        Sealed,
+        VerticalResult,
+    )
+
+_SHOWN = ("accuracy", "auc", "pr_auc", "calibration_error", "rmse", "r2")
 
 
-def show_result(result: _Tree, control: _Tree | None = None) -> None:
-    rows = result["rows"]
-    say("", f"Method {result['method']}, on {_split(rows)}, in {result['train_seconds']:.1f} s.")
-    _say_points(result["privacy"]["statement"])
+def show_result(given: object, frozen: object = None) -> None:
+    """`frozen` is the same run with frozen encoders."""
+    from dpzv.runs.results import VerticalResult
+
+    result = VerticalResult.model_validate(given)
+    control = None if frozen is None else VerticalResult.model_validate(frozen)
+    privacy, seconds = result.privacy, result.train_seconds
+    say("", f"Method {result.method}, on {split_sizes(result.rows)}, in {seconds:.1f} s.")
+    _say_points(privacy.statement)
     _show_scores(result, control)
     say_table(
         ["party", "device", "rows lost", "steps", "bytes sent", "bytes received", "peak memory"],
         (
-            [name, party["device"] or "lost", f"{party['rows_lost']:,}", party["steps"]]
-            + [size(party[key]) for key in ("bytes_sent", "bytes_received", "peak_memory_bytes")]
-            for name, party in result["parties"].items()
+            [
+                name,
+                "lost" if party.lost else party.device or MISSING,
+                f"{party.rows_lost:,}",
+                party.steps,
+                *map(size, (party.bytes_sent, party.bytes_received, party.peak_memory_bytes)),
+            ]
+            for name, party in result.parties.items()
         ),
         left=2,
     )
-    privacy, staleness = result["privacy"], result["staleness"]
-    budget = "Not private"
-    if privacy["epsilon"] is not None:
-        budget = f"(ε, δ) = ({privacy['epsilon']:.4g}, {privacy['delta']:g})"
-    say(f"{budget}. Staleness: mean {staleness['mean']:.1f}, at most {staleness['max']} steps.")
+    bits = {name: party.disclosed_bits_per_row for name, party in result.parties.items()}
+    _show_disclosure(privacy, result.sealed, bits)
+    closing = ["Not private."]
+    if privacy.epsilon is not None:
+        budget = f"(ε, δ) = ({privacy.epsilon:.4g}, {privacy.delta:g})."
+        closing = [budget, *wording.epsilon_meaning(privacy)]
+    if staleness := result.staleness:
+        closing.append(f"Staleness: mean {staleness.mean:.1f}, at most {staleness.max} steps.")
+    say(" ".join(closing))
 
 
-def show_findings(findings: _Tree) -> None:
-    common = sum(findings["rows"].values()) if "rows" in findings else None
-    for name, party in findings["parties"].items():
-        overlap = (
-            ""
-            if common is None
-            else f", {common:,} in the overlap, {party['rows'] - common:,} lost"
-        )
-        say("", f"Party {name}: {party['rows']:,} rows{overlap}")
-        if party.get("columns"):
-            say_table(
-                ["column", "type", "note", "features"],
-                (
-                    [
-                        c["name"],
-                        c["type"],
-                        c["dropped_because"] or "stated" * c["stated"],
-                        c["features"],
-                    ]
-                    for c in party["columns"]
-                ),
-                left=3,
-            )
-        if "width" in party:
-            verdict = "are wide enough" if party["uploads_reveal_columns"] else "are not enough"
-            say(
-                f"Width {party['width']}. Its uploads hold {party['measurements']:,} measurements "
-                f"of a row's {party['columns_used']:,} columns: they {verdict} to reveal the "
-                "columns to the server exactly."
-            )
-    if "plan" not in findings:
+def show_findings(given: object) -> None:
+    from dpzv.runs.results import Findings
+
+    findings = Findings.model_validate(given)
+    rows, plan = findings.rows, findings.plan
+    for name, party in findings.parties.items():
+        _show_party(name, party, rows.total if rows else None)
+    if rows is None or plan is None:
         say("The overlap and the plan need the other parties: use --check on server and client.")
         return
-    plan = findings["plan"]
-    say("", f"Privacy plan: method {findings['method']}, on {_split(findings['rows'])}.")
-    say(f"A client takes {plan['schedule']['steps']:,} steps, the head {plan['head_steps']:,}.")
-    if plan["events"]:
-        show_events(plan["events"])
-    own = f"The server's plan gives ε = {figure(plan['epsilon'])} at δ = {plan['delta']:g}."
-    _say_points(findings.get("statement", [own]))
+    say("", f"Privacy plan: method {findings.method}, on {split_sizes(rows)}.")
+    if plan.schedule is not None and plan.head_steps is not None:
+        say(f"A client takes {plan.schedule.steps:,} steps, the head {plan.head_steps:,}.")
+    if plan.events:
+        show_events(plan.events)
+    own = f"The server's plan gives ε = {figure(plan.epsilon)} at δ = {plan.delta:g}."
+    lines = findings.statement or [own]
+    if findings.privacy is not None and plan.epsilon is not None:
+        lines = lines + wording.epsilon_meaning(findings.privacy)
+    _say_points(lines)
+    bits = {name: party.disclosed_bits_per_row for name, party in findings.parties.items()}
+    _show_disclosure(findings.privacy, findings.sealed, bits)
     say("Nothing was trained, and no budget was spent.")
 
 
-def show_events(events: Iterable[_Tree]) -> None:
-    say_table(
-        ["release", "noise multiplier", "count per row", "sampling rate"],
-        (
-            [e["name"], f"{e['noise_multiplier']:.5g}", e["count"], f"{e['rate']:.4g}"]
-            for e in events
-        ),
-    )
+def show_events(events: Sequence["Event"]) -> None:
+    say_table(*wording.events_table(events))
 
 
-def _show_scores(result: _Tree, control: _Tree | None) -> None:
-    part = "test" if result["test"] else "validation"
-    models = {"refit head (not private)": result[f"{part}_refit"], "private head": result[part]}
-    if control is not None:
-        models["frozen control, refit head"] = control[f"{part}_refit"]
-        models["frozen control, private head"] = control[part]
-    comparison = result["comparison"] or {}
-    guess = "majority guess" if result["task"]["classes"] else "mean guess"
-    names = {"server_alone": "server alone", "guess": guess}
-    rivals = {name: comparison[key] for key, name in names.items() if comparison.get(key)}
-    keys = [key for key in _METRICS if key in result[part]]
-    if keys:
+def _show_party(name: str, party: "PartyFindings", common: int | None) -> None:
+    overlap = "" if common is None else f", {common:,} in the overlap, {party.rows - common:,} lost"
+    say("", f"Party {name}: {party.rows:,} rows{overlap}")
+    if party.columns:
         say_table(
-            [f"on {part} rows", *(_METRICS[key] for key in keys)],
-            ([name, *(figure(m[key]) for key in keys)] for name, m in (models | rivals).items()),
+            ["column", "type", "note", "features"],
+            (
+                [
+                    each.name,
+                    each.type,
+                    each.dropped_because or "stated" * each.stated,
+                    each.features,
+                ]
+                for each in party.columns
+            ),
+            left=3,
+        )
+    if party.measurements is not None and party.columns_used is not None:
+        verdict = "are wide enough" if party.uploads_reveal_columns else "are not enough"
+        say(
+            f"Width {party.width}. Its uploads hold {party.measurements:,} measurements of a row's "
+            f"{party.columns_used:,} columns: they {verdict} to reveal the columns to the server "
+            "exactly."
+        )
+
+
+def _show_scores(result: "VerticalResult", control: "VerticalResult | None") -> None:
+    part, rivals = result.scored_rows, wording.rivals(result)
+    heads = result.heads(part)
+    models = {"refit head (not private)": heads["refit"], "private head": heads["private"]}
+    if control is not None:
+        frozen = control.heads(part)
+        models |= {f"frozen control, {head} head": frozen[head] for head in ("refit", "private")}
+    models |= {name: rival.metrics for name, rival in rivals.items()}
+    if keys := [key for key in _SHOWN if key in heads["private"]]:
+        say_table(
+            [f"on {part} rows", *(METRICS[key] for key in keys)],
+            ([name, *(figure(scores[key]) for key in keys)] for name, scores in models.items()),
         )
     for name, rival in rivals.items():
-        if rival["low"] is not None:
-            verdict = (
-                "better" if rival["low"] > 0 else "worse" if rival["high"] < 0 else "no clear gain"
-            )
+        if result.comparison and rival.low is not None:
             say(
-                f"Refit head against the {name}: {_METRICS[comparison['metric']]} gain "
-                f"{rival['gain']:+.4f} (95% interval {rival['low']:+.4f} to {rival['high']:+.4f}): "
-                f"{verdict}."
+                f"Refit head against the {name}: {METRICS[result.comparison.metric]} gain "
+                f"{rival.gain:+.4f} (95% interval {rival.low:+.4f} to {rival.high:+.4f}): "
+                f"{wording.verdict(rival)}."
             )
     say("")
 
 
-def _split(rows: _Tree) -> str:
-    return "{train:,} training, {validation:,} validation and {test:,} test rows".format_map(rows)
+def _show_disclosure(
+    disclosure: "Disclosure | None", sealed: "Sealed | None", bits: Mapping[str, int | None]
+) -> None:
+    lines = [f"{side}: {text}" for side, text in wording.what_is_learnt(disclosure).items()]
+    if sealed is not None:
+        lines.append(wording.sealed_terms(sealed))
+    if sent := [f"{counted(n, 'bit')} from {name}" for name, n in bits.items() if n is not None]:
+        lines.append(f"Disclosed about each row: {', '.join(sent)}.")
+    if lines:
+        say(*lines, "")
 
 
 def _say_points(paragraphs: Iterable[str]) -> None:

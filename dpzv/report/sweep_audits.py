@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 
-from dpzv.report.cells import MISSING
-from dpzv.report.sweep_lines import problem_name
-from dpzv.report.sweep_tables import Table, constant_keys, key_name, label, mean, setting
-from dpzv.report.wording import METRICS, Tree, counted, score
+from dpzv.report.sweep_tables import constant_keys, key_name, label, problem_name, setting
+from dpzv.report.wording import METRICS, MISSING, Table, counted, score
+from dpzv.runs.sweep_results import Cell, Regression, Sweep, Variance
 
 MEASURES = {
     f"{measure}_{of}": f"{name}, {of}"
@@ -25,18 +24,18 @@ _BASES = {
 }
 
 
-def number(value: float | None) -> str:
+def _number(value: float | None) -> str:
     return MISSING if value is None else f"{value:.3g}"
 
 
-def refutations(sweep: Tree) -> list[str]:
+def refutations(sweep: Sweep) -> list[str]:
     lines = [
-        f"THE CLAIM OF ε = {found['epsilon_claimed']:.4g} IS REFUTED in run {found['run']}: the "
-        f"audit shows ε ≥ {found['epsilon_lower_bound']:.3f}, "
-        f"with {100 * found['confidence']:.6g}% confidence."
-        for found in sweep.get("refuted", ())
+        f"THE CLAIM OF ε = {found.epsilon_claimed:.4g} IS REFUTED in run {found.run}: the "
+        f"audit shows ε ≥ {found.epsilon_lower_bound:.3f}, "
+        f"with {100 * found.confidence:.6g}% confidence."
+        for found in sweep.refuted
     ]
-    if lines and len(sweep["runs"]) > 1:
+    if lines and len(sweep.runs) > 1:
         lines.append(
             "That confidence is for one audit, and one of many may fail by chance. Repeat one "
             "that failed narrowly, at a higher audit.confidence."
@@ -44,44 +43,42 @@ def refutations(sweep: Tree) -> list[str]:
     return lines
 
 
-def audits_table(sweep: Tree) -> Table:
+def audits_table(sweep: Sweep) -> Table:
     """A row for each cell that has a finished audit."""
-    cells = [cell for cell in sweep["cells"] if cell["counts"]["finished"]]
-    shown = [m for m in MEASURES if m.endswith("mean") and any(m in c["figures"] for c in cells)]
+    cells = [cell for cell in sweep.cells if cell.counts.finished]
+    shown = [m for m in MEASURES if m.endswith("mean") and any(m in c.figures for c in cells)]
     rows, unsaid = [], constant_keys(sweep)
     for cell in cells:
-        verdicts = [
-            r["verdict"] for r in sweep["runs"] if r["cell"] == cell["name"] and r["verdict"]
-        ]
-        bound = cell["figures"].get("epsilon_lower_bound", {}).get("max")
+        verdicts = [r.verdict for r in sweep.runs if r.cell == cell.name and r.verdict]
+        bounds = cell.figures.get("epsilon_lower_bound")
         verdict = "EXCEEDED" if "exceeded" in verdicts else verdicts[0]
-        figures = bound, *(mean(cell, measure) for measure in shown)
-        rows.append([label(cell, unsaid), verdict, *map(number, figures)])
+        figures = bounds.max if bounds else None, *(cell.mean(measure) for measure in shown)
+        rows.append([label(cell, unsaid), verdict, *map(_number, figures)])
     return Table(
         ["cell", "claim", "highest bound on ε", *map(MEASURES.__getitem__, shown)], rows, 2
     )
 
 
-def members(sweep: Tree, names: Sequence[str]) -> list[Tree]:
-    return [cell for cell in sweep["cells"] if cell["name"] in names]
+def members(sweep: Sweep, names: Sequence[str]) -> list[Cell]:
+    return [cell for cell in sweep.cells if cell.name in names]
 
 
-def group_title(sweep: Tree, group: Tree) -> str:
-    cell = members(sweep, group["cells"])[0]
-    words = [f"{cell['method']} at ε = {group['epsilon']:g}", problem_name(sweep, cell)]
-    keys = [key for key in sweep["keys"] if key.startswith(("audit.", "privacy.delta"))]
-    keys += ["privacy.sampling"] * ("privacy.sampling" in sweep["keys"])
-    return ", ".join(words + [f"{key} = {setting(cell['settings'][key])}" for key in keys])
+def group_title(sweep: Sweep, group: Variance) -> str:
+    cell = members(sweep, group.cells)[0]
+    words = [f"{cell.method} at ε = {group.epsilon:g}", problem_name(sweep, cell)]
+    keys = [key for key in sweep.keys if key.startswith(("audit.", "privacy.delta"))]
+    keys += ["privacy.sampling"] * ("privacy.sampling" in sweep.keys)
+    return ", ".join(words + [f"{key} = {setting(cell.settings[key])}" for key in keys])
 
 
-def member_label(sweep: Tree, group: Tree, name: str) -> str:
+def member_label(sweep: Sweep, group: Variance, name: str) -> str:
     """Only what tells a cell from the others of its group."""
-    cells = members(sweep, group["cells"])
-    same = {k for k in sweep["keys"] if len({repr(cell["settings"][k]) for cell in cells}) == 1}
+    cells = members(sweep, group.cells)
+    same = {k for k in sweep.keys if len({repr(cell.settings[k]) for cell in cells}) == 1}
     return label(members(sweep, [name])[0], {*same, "method"}, "the config as it stands")
 
 
-def conclusions(sweep: Tree, group: Tree) -> list[str]:
+def conclusions(sweep: Sweep, group: Variance) -> list[str]:
     return [_variation(group), _control(group), *_recommendation(sweep, group)]
 
 
@@ -89,26 +86,26 @@ def _short(measures: Iterable[str]) -> str:
     return ", ".join(dict.fromkeys(MEASURES[name].partition(",")[0] for name in measures))
 
 
-def _variation(group: Tree) -> str:
-    means = {name: found for name, found in group["measures"].items() if name.endswith("_mean")}
-    zero = [name for name, found in means.items() if found["all_zero"]]
+def _variation(group: Variance) -> str:
+    means = {name: found for name, found in group.measures.items() if name.endswith("_mean")}
+    zero = [name for name, found in means.items() if found.all_zero]
     lines = [f"The private runs all score zero on {_short(zero)}."] if zero else []
     reaches = []
     for name, found in means.items():
-        low, high = found["spread"]["min"], found["spread"]["max"]
+        low, high = found.spread.min, found.spread.max
         reach = f"is {low:.3g}" if low == high else f"ranges from {low:.3g} to {high:.3g}"
         reaches += [f"the mean {_short([name])} {reach}"] * (name not in zero)
     if reaches:
-        runs = f"{counted(group['runs'], 'run')} of {counted(len(group['cells']), 'config')}"
+        runs = f"{counted(group.runs, 'run')} of {counted(len(group.cells), 'config')}"
         lines.append(f"Over {runs} at the same ε, {'; '.join(reaches)}.")
     return " ".join(lines)
 
 
-def _control(group: Tree) -> str:
+def _control(group: Variance) -> str:
     blind = "a low score may mean only that the measures find nothing at this size."
-    if not group["controls"]:
+    if not group.controls:
         return f"There is no non-private run as a positive control, so {blind}"
-    if not (found := [name for control in group["controls"] for name in control["memorises"]]):
+    if not (found := [name for control in group.controls for name in control.memorises]):
         return f"The positive control FAILED: no non-private run memorised, so {blind}"
     return (
         f"The positive control holds on {_short(found)}: without privacy, the planted secrets "
@@ -116,84 +113,86 @@ def _control(group: Tree) -> str:
     )
 
 
-def _recommendation(sweep: Tree, group: Tree) -> list[str]:
-    if (advice := group["recommendation"]) is None:
+def _recommendation(sweep: Sweep, group: Variance) -> list[str]:
+    if (advice := group.recommendation) is None:
         return ["No config is recommended, since there is no score on validation rows."]
-    metric, count = advice["metric"], len(advice["candidates"])
+    metric, count = advice.metric, len(advice.candidates)
     near = (
-        f"within {100 * advice['tolerance']:.4g}% of the best one's gain over the untrained model "
-        f"(validation {METRICS[metric]} {score(advice['limit'], metric)} or better)"
+        f"within {100 * advice.tolerance:.4g}% of the best one's gain over the untrained model "
+        f"(validation {METRICS[metric]} {score(advice.limit, metric)} or better)"
     )
     why = f"No other config is {near}."
     if count > 1:
-        why = f"{count} configs are {near}. Among these, {_BASES[advice['basis']]}."
-    lines = [f"Recommended: {member_label(sweep, group, advice['cell'])}. {why}"]
-    if advice["gain"] <= 0:
+        why = f"{count} configs are {near}. Among these, {_BASES[advice.basis]}."
+    lines = [f"Recommended: {member_label(sweep, group, advice.cell)}. {why}"]
+    if advice.gain <= 0:
         lines.append("No config beats the untrained model, which has seen no secret at all.")
     return lines
 
 
-def spread_table(group: Tree) -> Table:
+def spread_table(group: Variance) -> Table:
     header = ["measure", "mean", "lowest", "highest", "SD of configs", "SD of seeds"]
     rows = [
-        [MEASURES[name], *(number(measure["spread"][key]) for key in ("mean", "min", "max"))]
-        + [number(measure[f"std_between_{key}"]) for key in ("cells", "seeds")]
-        + [number(measure[key]) for key in ("untrained", "held_out")]
-        for name, measure in group["measures"].items()
-        if not measure["all_zero"]
+        [
+            MEASURES[name],
+            *map(_number, (each.spread.mean, each.spread.min, each.spread.max)),
+            *map(_number, (each.std_between_cells, each.std_between_seeds)),
+            *map(_number, (each.untrained, each.held_out)),
+        ]
+        for name, each in group.measures.items()
+        if not each.all_zero
     ]
     return Table([*header, "untrained", "held out"], rows, 1)
 
 
-def regression_table(group: Tree) -> Table:
-    fits = _answered(group, "regression")
-    factors = next((list(fit["coefficients"]) for fit in fits.values()), [])
+def regression_table(group: Variance) -> Table:
+    fits = _regressions(group)
+    factors = next((list(fit.coefficients) for fit in fits.values()), [])
     rows = [
         [MEASURES[name]]
-        + [
-            f"{c['estimate']:+.3g} ± {c['standard_error']:.2g}"
-            for c in fit["coefficients"].values()
-        ]
-        + [f"{fit['r2']:.2f}"]
+        + [f"{c.estimate:+.3g} ± {c.standard_error:.2g}" for c in fit.coefficients.values()]
+        + [f"{fit.r2:.2f}"]
         for name, fit in fits.items()
     ]
     return Table(["measure", *(_FACTORS[factor] for factor in factors), "R²"], rows, 1)
 
 
-def correlation_table(group: Tree) -> Table:
+def correlation_table(group: Variance) -> Table:
     rows = [
-        [MEASURES[name], f"{found['spearman']:+.2f}", f"{found['p_value']:.2g}"]
-        for name, found in _answered(group, "correlation").items()
+        [MEASURES[name], f"{found.spearman:+.2f}", f"{found.p_value:.2g}"]
+        for name, found in ((name, measure.correlation) for name, measure in group.measures.items())
+        if found and not found.reason
     ]
     return Table(["measure", "Spearman's ρ with the audited bound", "p"], rows, 1)
 
 
-def limits(group: Tree) -> list[str]:
+def limits(group: Variance) -> list[str]:
     """What could not be estimated, and why."""
     lines = []
     for statistic in "regression", "correlation":
-        found = (measure[statistic] for measure in group["measures"].values())
-        reasons = dict.fromkeys(each["reason"] for each in found if each and each["reason"])
+        found = (getattr(measure, statistic) for measure in group.measures.values())
+        reasons = dict.fromkeys(each.reason for each in found if each and each.reason)
         lines += [f"No {statistic} can be estimated: {reason}." for reason in reasons]
-    if group["other_keys"] and _answered(group, "regression"):
-        others = ", ".join(map(key_name, group["other_keys"]))
+    if group.other_keys and _regressions(group):
+        others = ", ".join(map(key_name, group.other_keys))
         lines.append(f"The regression leaves out what else varies here: {others}.")
     return lines
 
 
-def measures_table(cells: Sequence[Tree], names: Sequence[str]) -> Table:
+def measures_table(cells: Sequence[Cell], names: Sequence[str]) -> Table:
     """Each cell's score on validation rows, its bound and its measures."""
-    shown = [measure for measure in MEASURES if any(measure in cell["figures"] for cell in cells)]
-    metric = next((cell["metric"] for cell in cells), "accuracy")
+    shown = [measure for measure in MEASURES if any(measure in cell.figures for cell in cells)]
+    metric = next((cell.metric for cell in cells if cell.metric), "accuracy")
     rows = [
-        [name, score(mean(cell, f"validation_{metric}"), metric)]
-        + [number(mean(cell, figure)) for figure in ("epsilon_lower_bound", *shown)]
+        [name, score(cell.mean(f"validation_{metric}"), metric)]
+        + [_number(cell.mean(figure)) for figure in ("epsilon_lower_bound", *shown)]
         for name, cell in zip(names, cells, strict=True)
     ]
     header = ["config", f"validation {METRICS[metric]}", "bound on ε"]
     return Table(header + [MEASURES[measure] for measure in shown], rows, 1)
 
 
-def _answered(group: Tree, statistic: str) -> dict[str, Tree]:
-    found = ((name, measure[statistic]) for name, measure in group["measures"].items())
-    return {name: each for name, each in found if each and not each["reason"]}
+def _regressions(group: Variance) -> dict[str, Regression]:
+    """Those that could be estimated."""
+    fits = ((name, measure.regression) for name, measure in group.measures.items())
+    return {name: fit for name, fit in fits if fit and not fit.reason}

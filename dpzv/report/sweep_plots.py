@@ -2,20 +2,23 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from dpzv.report import plotting
-from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, caption
-from dpzv.report.sweep_kinds import family
-from dpzv.report.sweep_lines import Problem, lines, problems, unsaid
-from dpzv.report.sweep_tables import label
-from dpzv.report.wording import HEAD_TITLES, METRICS, Tree
+from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, Plot, caption
+from dpzv.report.sweep_audits import MEASURES
+from dpzv.report.sweep_tables import Problem, label, problems, unsaid
+from dpzv.report.wording import HEAD_TITLES, METRICS, capitalised
+from dpzv.runs.sweep_results import Cell, Sweep, Variance
 
+PLOTTED = {"vertical": ("private", "refit"), "finetune": ("tuned",)}
+_MOST_LINES = 10
 _MOST_DOTS = 40
 _MOST_TICKS = 8
 _DASHES = (0, (4, 2))
@@ -24,10 +27,10 @@ _UNTRAINED: dict[str, Any] = {"color": GREY, "linestyle": "-.", "linewidth": 1.1
 _Key = list[tuple[Artist, str]]
 
 
-def overview(sweep: Tree) -> dict[str, bytes]:
+def overview(sweep: Sweep) -> dict[str, bytes]:
     """PNG files by name, each with a row for each data set and a column for each head."""
     scored = [problem for problem in problems(sweep) if is_scored(problem)]
-    files, heads = {}, family(sweep).plotted
+    files, heads = {}, PLOTTED[sweep.kind]
     if curved := [problem for problem in scored if len(problem.epsilons) > 1]:
         files["epsilon.png"] = against_epsilon(sweep, curved, heads, wide=True)
     if scored:
@@ -40,7 +43,7 @@ def is_scored(problem: Problem) -> bool:
 
 
 def against_epsilon(
-    sweep: Tree, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
+    sweep: Sweep, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
 ) -> bytes:
     drawn = [lines(sweep, problem) for problem in shown]
     styles, key = _styles(sweep, shown)
@@ -72,7 +75,7 @@ def against_epsilon(
 
 
 def by_cell(
-    sweep: Tree, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
+    sweep: Sweep, shown: Sequence[Problem], heads: Sequence[str], wide: bool = False
 ) -> bytes:
     hidden = unsaid(sweep)
     heights = [1.0 + 0.25 * min(len(problem.cells), _MOST_DOTS) for problem in shown]
@@ -82,14 +85,14 @@ def by_cell(
         for row, problem in zip(grid, shown, strict=True):
             cells = problem.cells[:_MOST_DOTS]
             for axes, head in zip(row, heads, strict=True):
-                n = family(sweep).plotted.index(head)
+                n = PLOTTED[sweep.kind].index(head)
                 for place, cell in enumerate(cells):
                     if spread := problem.spread(cell, head):
-                        axes.hlines(place, spread["min"], spread["max"], COLOURS[n])
-                        face = "white" if cell["overclaims"] else COLOURS[n]
-                        axes.plot(spread["mean"], place, MARKERS[n], color=COLOURS[n], mfc=face)
+                        axes.hlines(place, spread.min, spread.max, COLOURS[n])
+                        face = "white" if cell.overclaims else COLOURS[n]
+                        axes.plot(spread.mean, place, MARKERS[n], color=COLOURS[n], mfc=face)
                     if before := problem.spread(cell, "untrained"):
-                        axes.plot(before["mean"], place, "|", color=GREY, markersize=9, mew=1.6)
+                        axes.plot(before.mean, place, "|", color=GREY, markersize=9, mew=1.6)
                 names = [_brief(label(cell, hidden)) * (axes is row[0]) for cell in cells]
                 axes.set_yticks(range(len(cells)), names, fontsize=9)
                 part = f" (first {_MOST_DOTS} cells)" * (len(problem.cells) > _MOST_DOTS)
@@ -98,10 +101,60 @@ def by_cell(
                 axes.set_title(_title(problem, head, wide), fontsize=10)
                 plotting.format_scores(axes.xaxis, problem.metric, 4)
         remarks = ["grey bar: untrained"] * any(map(_untrained, shown))
-        remarks += [_HOLLOW] * any(c["overclaims"] for problem in shown for c in problem.cells)
+        remarks += [_HOLLOW] * any(c.overclaims for problem in shown for c in problem.cells)
         if remarks:
             figure.supxlabel("; ".join(remarks), fontsize=9, color=GREY)
         return plotting.png(figure)
+
+
+def variance_plot(sweep: Sweep, group: Variance, measure: str) -> Plot | None:
+    """Each private run's measure against its score."""
+    if (advice := group.recommendation) is None:
+        return None
+    metric, title = advice.metric, MEASURES[measure]
+    runs = [run for run in sweep.runs if run.cell in group.cells and run.figures]
+    with plotting.drawing(*PANEL) as figure:
+        axes = figure.subplots()
+        for n, name in enumerate(("other runs", "recommended")):
+            chosen = [run.figures for run in runs if (run.cell == advice.cell) == bool(n)]
+            keys = f"validation_{metric}", measure
+            places = (np.array([each.get(key) for each in chosen], float) for key in keys)
+            axes.plot(*places, "oD"[n], color=COLOURS[n], alpha=0.8, label=name)
+        axes.axvline(advice.limit, color=GREY, linestyle="--", linewidth=1, label="tolerance")
+        axes.set(title=capitalised(title), xlabel=f"validation {METRICS[metric]}")
+        plotting.format_scores(axes.xaxis, metric, 5)
+        handles, labels = axes.get_legend_handles_labels()
+        plotting.legend(figure, list(zip(handles, labels, strict=True)), "lower center", 3)
+        return Plot(plotting.png(figure), f"{title} against {METRICS[metric]}")
+
+
+def lines(sweep: Sweep, problem: Problem) -> tuple[dict[str, list[Cell]], str]:
+    """Each line's cells in order of ε, and a remark if some cells had to be left out."""
+    hidden = {"privacy.epsilon", *unsaid(sweep)}
+    found = _lines(problem.cells, hidden)
+    if len(found) <= _MOST_LINES:
+        return found, ""
+    names = {winner.cell for winner in sweep.winners}
+    winners = [cell for cell in problem.cells if cell.name in names]
+    tuned = set(sweep.keys) - set(sweep.selection.per)
+    best = _lines(winners, hidden | tuned)
+    if 0 < len(best) <= _MOST_LINES:
+        return best, "Only the winners on validation rows are drawn."
+    first = dict(list(found.items())[:_MOST_LINES])
+    return first, f"Only the first {_MOST_LINES} of {len(found):,} lines are drawn."
+
+
+def _lines(cells: Sequence[Cell], hidden: Collection[str]) -> dict[str, list[Cell]]:
+    groups: dict[str, list[Cell]] = {}
+    for cell in cells:
+        rest = [value for key, value in cell.settings.items() if key not in hidden]
+        groups.setdefault(repr([cell.method, rest]), []).append(cell)
+    named: dict[str, list[Cell]] = {}
+    for group in groups.values():
+        name = label(group[0], hidden)
+        name += f" ({len(named) + 1})" * (name in named)
+        named[name] = sorted(group, key=lambda cell: cell.target_epsilon)
+    return named
 
 
 def _brief(name: str) -> str:
@@ -114,7 +167,7 @@ def _brief(name: str) -> str:
 
 def _untrained(problem: Problem) -> set[float]:
     """The untrained model's scores. Each prompt has its own."""
-    return {s["mean"] for cell in problem.cells if (s := problem.spread(cell, "untrained"))}
+    return {s.mean for cell in problem.cells if (s := problem.spread(cell, "untrained"))}
 
 
 def _title(problem: Problem, head: str, with_data: bool) -> str:
@@ -124,14 +177,14 @@ def _title(problem: Problem, head: str, with_data: bool) -> str:
     return caption(f"{problem.name}: {title.lower()}" if head in HEAD_TITLES else problem.name)
 
 
-def _styles(sweep: Tree, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, Any]], _Key]:
+def _styles(sweep: Sweep, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, Any]], _Key]:
     """Each line's look, which is the same in all of a sweep's plots, and the legend."""
-    cells: dict[str, list[Tree]] = {}
+    cells: dict[str, list[Cell]] = {}
     for problem in problems(sweep):
         for name, its_cells in lines(sweep, problem)[0].items():
             cells.setdefault(name, []).extend(its_cells)
-    weaker = {name for name in cells if any(c["protects"] == "labels" for c in cells[name])}
-    mixed = any(c["protects"] == "labels and features" for cs in cells.values() for c in cs)
+    weaker = {name for name in cells if any(c.protects == "labels" for c in cells[name])}
+    mixed = any(c.protects == "labels and features" for cs in cells.values() for c in cs)
     styles: dict[str, dict[str, Any]] = {
         name: {
             "color": COLOURS[n % len(COLOURS)],
@@ -140,7 +193,7 @@ def _styles(sweep: Tree, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, 
             "linewidth": 2.6 if n == 0 else 1.5,
             "zorder": 4 if n == 0 else 3,
             "markersize": 5.5,
-            "markerfacecolor": "white" if all(c["overclaims"] for c in cells[name]) else None,
+            "markerfacecolor": "white" if all(c.overclaims for c in cells[name]) else None,
         }
         for n, name in enumerate(cells)
     }
@@ -148,7 +201,7 @@ def _styles(sweep: Tree, shown: Sequence[Problem]) -> tuple[dict[str, dict[str, 
     key: _Key = [(Line2D([], [], **styles[name]), _brief(name)) for name in names]
     if mixed and weaker.intersection(names):
         key.append((Line2D([], [], color=GREY, linestyle=_DASHES), "dashed: ε for labels only"))
-    if any(cell["overclaims"] for name in names for cell in cells[name]):
+    if any(cell.overclaims for name in names for cell in cells[name]):
         hollow = Line2D([], [], color=GREY, linestyle="", marker="o", markerfacecolor="white")
         key.append((hollow, _HOLLOW))
     return styles, key
@@ -175,7 +228,7 @@ def _draw_line(
     axes: Axes,
     problem: Problem,
     head: str,
-    cells: Sequence[Tree],
+    cells: Sequence[Cell],
     places: dict[float, float],
     style: dict[str, Any],
 ) -> None:
@@ -183,13 +236,13 @@ def _draw_line(
     for cell in cells:
         if (spread := problem.spread(cell, head)) is None:
             continue
-        epsilon, mean = float(cell["epsilon_asked"]), spread["mean"]
+        epsilon, mean = cell.target_epsilon, spread.mean
         if math.isfinite(epsilon):
             joined.append((places[epsilon], mean))
-        if spread["count"] > 1:
-            reach = [[max(mean - spread["min"], 0)], [max(spread["max"] - mean, 0)]]
+        if spread.count > 1:
+            reach = [[max(mean - spread.min, 0)], [max(spread.max - mean, 0)]]
             axes.errorbar(places[epsilon], mean, reach, color=style["color"], capsize=4, lw=1.1)
         (mark,) = axes.plot(places[epsilon], mean, **style)
-        mark.set(markerfacecolor="white" if cell["overclaims"] else style["color"], zorder=5)
+        mark.set(markerfacecolor="white" if cell.overclaims else style["color"], zorder=5)
     (line,) = axes.plot([x for x, _ in joined], [y for _, y in joined], **style)
     line.set_marker("")

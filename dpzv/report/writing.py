@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from jinja2 import UndefinedError
+
 from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.errors import InputError
-from dpzv.report.bench_page import bench_page
-from dpzv.report.markup import Html
-from dpzv.report.run_page import run_page
-from dpzv.report.sweep_page import sweep_page
-from dpzv.report.wording import Tree
+from dpzv.report.audit import audit_page
+from dpzv.report.bench import bench_page
+from dpzv.report.language_audit import language_audit_page
+from dpzv.report.run import finetune_page, vertical_page
+from dpzv.report.sweep import sweep_page
+from dpzv.runs.audit_results import VerticalAudit
+from dpzv.runs.bench_results import Benchmark
 from dpzv.runs.directory import (
     AUDIT_FILE,
     BENCH_FILE,
@@ -19,32 +23,32 @@ from dpzv.runs.directory import (
     SWEEP_FILE,
     holds_run,
 )
+from dpzv.runs.language_audit_results import LanguageAudit
+from dpzv.runs.results import FinetuneResult, read_result
+from dpzv.runs.sweep_results import Sweep
+from dpzv.text import cause
 
 
-def _audit_page(audit: Tree, folder: Path) -> Html:
-    if audit["kind"] == "finetune":
-        from dpzv.report.language_audit_page import language_audit_page
-
-        return language_audit_page(audit, folder)
-    from dpzv.report.audit_page import audit_page
-
-    return audit_page(audit, folder)
+def _audit_page(path: Path) -> str:
+    fields = storage.read_json(path)
+    if fields.get("kind") == "finetune":
+        return language_audit_page(LanguageAudit.parse(fields, path), path.parent)
+    return audit_page(VerticalAudit.parse(fields, path))
 
 
-def _result_page(result: Tree, folder: Path) -> Html:
-    if result.get("kind") == "finetune":
-        from dpzv.report.finetune_page import finetune_page
-
-        return finetune_page(result, folder)
-    return run_page(result, folder)
+def _result_page(path: Path) -> str:
+    result = read_result(path)
+    if isinstance(result, FinetuneResult):
+        return finetune_page(result, path.parent)
+    return vertical_page(result, path.parent)
 
 
 # The first of these that a directory holds is shown.
-_PAGES: dict[str, Callable[[Tree, Path], Html]] = {
+_PAGES: dict[str, Callable[[Path], str]] = {
     AUDIT_FILE: _audit_page,
     RESULT_FILE: _result_page,
-    SWEEP_FILE: sweep_page,
-    BENCH_FILE: bench_page,
+    SWEEP_FILE: lambda path: sweep_page(Sweep.read(path)),
+    BENCH_FILE: lambda path: bench_page(Benchmark.read(path)),
 }
 
 
@@ -56,10 +60,12 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} exists and is not an HTML file, so it is not overwritten")
     try:
-        page = _PAGES[source.name](storage.read_json(source), folder)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise InputError(f"{source} is damaged, or was not written by dpzv: {cause}") from error
+        page = _PAGES[source.name](source)
+    except (LookupError, ValueError, TypeError, ArithmeticError, UndefinedError) as error:
+        # Each key has its type, but they can still contradict each other.
+        raise InputError(
+            f"{source} is damaged, or was not written by dpzv: {cause(error)}"
+        ) from error
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

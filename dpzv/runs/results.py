@@ -12,6 +12,7 @@ from dpzv.record import Record
 
 # By the metric's name. It is empty without rows, and a figure that they leave undefined is None.
 Metrics = dict[str, float | None]
+Part = Literal["validation", "test"]
 Protocol = Literal["open", "sealed"]
 
 
@@ -215,6 +216,11 @@ class Result(Document):
     test: Metrics
     test_refit: Metrics
 
+    @property
+    def scored_rows(self) -> Part:
+        """Test rows, unless there are none."""
+        return "test" if self.test else "validation"
+
 
 class VerticalResult(Result):
     protocol: Protocol = "open"
@@ -228,6 +234,11 @@ class VerticalResult(Result):
     comparison: Comparison | None
     calibration: dict[str, list[CalibrationBin]] | None  # by head: "private" and "refit"
     notices: list[str]
+
+    def heads(self, part: Part) -> dict[str, Metrics]:
+        if part == "test":
+            return {"private": self.test, "refit": self.test_refit}
+        return {"private": self.validation, "refit": self.validation_refit}
 
 
 # Fine-tuning

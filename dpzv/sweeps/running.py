@@ -51,9 +51,8 @@ def run_sweep(
         finally:
             sweep = _save(spec.stem, grid, runs, out)
             write_csv_files(sweep, out)
-        document = storage.read_json(out / SWEEP_FILE)
-        _illustrate(document, out)
-        return document
+        _illustrate(sweep, out)
+        return storage.read_json(out / SWEEP_FILE)
 
 
 def _save(name: str, grid: Grid, runs: Sequence[SweepRun], out: Path) -> Sweep:
@@ -85,12 +84,12 @@ def _refutations(folders: Sequence[Path]) -> list[Refutation]:
     return found
 
 
-def _illustrate(document: Mapping[str, Any], out: Path) -> None:
+def _illustrate(sweep: Sweep, out: Path) -> None:
     # Imported after the runs, so that matplotlib does not count towards their peak memory.
     from dpzv.report.sweep_plots import overview
     from dpzv.report.writing import write_report
 
-    plots = overview(document)
+    plots = overview(sweep)
     for name in SWEEP_PLOTS:
         if name in plots:
             storage.write_bytes(out / name, plots[name])

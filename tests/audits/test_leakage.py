@@ -16,11 +16,16 @@ from dpzv.audits.factoring import View, shared_factors
 from dpzv.audits.inference import explained, predictions
 from dpzv.audits.pictures import assemble
 from dpzv.config import load_config
-from dpzv.report.audit_findings import best
-from dpzv.report.audit_page import audit_page
+from dpzv.report.audit import audit_page
+from dpzv.runs.audit_results import VerticalAudit
 
 MNIST = REPOSITORY / "configs" / "mnist.toml"
 DIGITS = {"data.dataset": "digits", "data.clients": 2, "train.epochs": 3, "train.batch_size": 200}
+
+
+def best(run, *views):
+    scores = (client[view] for client in run["clients"].values() for view in views)
+    return max((score for score in scores if score is not None), default=None)
 
 
 def test_the_linear_model_is_least_squares_where_there_is_no_noise():
@@ -55,7 +60,7 @@ def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, 
     assert own > 0.75
     assert best(runs["vafl", None], "noise") < 0.6
     assert best(runs["dpzv", 1], "guess") == 0.5
-    assert "does not hold" in audit_page(audit, tmp_path)  # the noise is seeded
+    assert "does not hold" in audit_page(VerticalAudit(**audit))  # the noise is seeded
 
 
 def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, federation):
@@ -83,7 +88,7 @@ def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_
     assert min(client["r2"] for client in run["clients"].values()) > 0.999
     assert run["clients"]["bank"]["columns"][hostile] > 0.999
     assert "fitted" in audit["features"]["notes"][0]
-    page = audit_page(audit, tmp_path)
+    page = audit_page(VerticalAudit(**audit))
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
 
@@ -104,7 +109,7 @@ def test_images_fade_with_fewer_directions_and_vanish_under_upload_noise(run_aud
     assert many > 0.9
     assert len(noised) == 2
     assert max(noised) < 0.1
-    assert "True and rebuilt images" in audit_page(audit, tmp_path)
+    assert "True and rebuilt images" in audit_page(VerticalAudit(**audit))
 
 
 @pytest.mark.parametrize("cut", ["strips", "patches"])

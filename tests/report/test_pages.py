@@ -10,10 +10,11 @@ from federations import write_federation
 
 from dpzv import storage
 from dpzv.errors import InputError
-from dpzv.report import sweep_lines, sweep_plots
-from dpzv.report.run_plots import read_log
+from dpzv.report import sweep_plots, sweep_tables
+from dpzv.report.run import read_log
 from dpzv.report.writing import write_report
 from dpzv.runs.directory import SWEEP_PLOTS
+from dpzv.runs.sweep_results import Sweep
 from dpzv.sweeps import run_sweep, running
 
 # As mathtext, the part between the dollar signs is an error.
@@ -41,7 +42,8 @@ class Page(HTMLParser):
             self.widths.append(found["style"])
 
     def handle_data(self, data):
-        self.text += data + "|"
+        if data.strip():
+            self.text += " ".join(data.split()) + "|"
 
 
 @pytest.fixture(scope="module")
@@ -113,11 +115,15 @@ def test_a_log_with_torn_lines_and_resumes_counts_each_step_once(tmp_path):
     def step(client, number, loss):
         return json.dumps({"kind": "step", "client": client, "step": number, "loss": loss})
 
-    start, late = '{"kind": "start"}', {"kind": "evaluation", "step": 1, "bytes": 9}
+    start, late = (
+        '{"kind": "start"}',
+        {"kind": "evaluation", "step": 1, "bytes": 9, "validation": {}},
+    )
     lines = [start, step("a", 0, 9), json.dumps(late | {"bytes": 5}), '{"kind": "st', start, "7"]
     lines += [step("a", 0, 1), step("b", 0, 3), step("a", 1, None), json.dumps(late)]
     (tmp_path / "log").write_bytes("\n".join(lines).encode() + b"\n\xff\x00{")
-    assert read_log(tmp_path / "log") == ([late], [(1, 2)])
+    (evaluation,), losses = read_log(tmp_path / "log")
+    assert (evaluation.as_dict(), losses) == (late, [(1, 2)])
 
 
 def regrid(sweep, labels, epsilons):
@@ -141,7 +147,7 @@ def test_a_sweeps_page_and_plots_take_any_text(sweep, tmp_path):
     assert AWKWARD in page.text
     assert all(line in page.text for line in sweep["spent"]["statement"])
     assert page.pictures == ["AUC against ε, private head", "AUC against ε, refit head"]
-    assert set(sweep_plots.overview(sweep)) == set(SWEEP_PLOTS)
+    assert set(sweep_plots.overview(Sweep(**sweep))) == set(SWEEP_PLOTS)
 
 
 def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(swept, sweep, tmp_path):
@@ -151,12 +157,13 @@ def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(swept, sweep, tmp_path):
 
 
 def test_too_many_lines_give_way_to_the_winners(sweep):
-    sweep = regrid(sweep, "abcdefghijk", [8, 1])
-    (problem,) = sweep_lines.problems(sweep)
-    lines, remark = sweep_lines.lines(sweep, problem)
+    won = [sweep["winners"][0] | {"cell": cell} for cell in ("c8", "k1")]
+    sweep = Sweep(**regrid(sweep, "abcdefghijk", [8, 1]))
+    (problem,) = sweep_tables.problems(sweep)
+    lines, remark = sweep_plots.lines(sweep, problem)
     assert (len(lines), remark) == (10, "Only the first 10 of 11 lines are drawn.")
-    lines, _ = sweep_lines.lines(sweep | {"winners": [{"cell": "c8"}, {"cell": "k1"}]}, problem)
-    assert {n: [c["name"] for c in cells] for n, cells in lines.items()} == {"dpzv": ["k1", "c8"]}
+    lines, _ = sweep_plots.lines(Sweep(**sweep.as_dict() | {"winners": won}), problem)
+    assert {n: [c.name for c in cells] for n, cells in lines.items()} == {"dpzv": ["k1", "c8"]}
 
 
 def write_bench(folder, **changes):
@@ -195,7 +202,7 @@ def test_bad_input_is_refused_with_its_cause(run, tmp_path):
     refused("is a folder", run, tmp_path)
     refused("not overwritten", run, run / "result.json")
     storage.write_json(run / "result.json", {})
-    refused("is damaged.*lacks 'test'", run)
+    refused("is damaged.*'method': Field required", run)
     (run / "result.json").unlink()
     refused("has not finished", run)
 

@@ -25,7 +25,8 @@ from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.running import finetune
 from dpzv.finetuning.trainer import Trainer
 from dpzv.models.pretrained import load_tokenizer
-from dpzv.report.language_audit_page import findings
+from dpzv.report.language_audit import findings
+from dpzv.runs.language_audit_results import LanguageAudit
 from dpzv.runs.progress import Progress, ignore
 
 log = logging.getLogger("dpzv.audit")
@@ -164,7 +165,9 @@ class _Audit:
         claim = config.privacy.epsilon if config.noisy else None
         bounds = {_TITLES[game]: bound for game, bound in self.bounds.items()}
         confidence = self._options.confidence
-        common = common_fields("finetune", claim, plan.delta, confidence, bounds, findings(fields))
+        bare = common_fields("finetune", claim, plan.delta, confidence, bounds)
+        lines = findings(LanguageAudit.model_validate(bare | fields))
+        common = common_fields("finetune", claim, plan.delta, confidence, bounds, lines)
         return common | fields
 
     def _entries(self) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from dpzv.errors import InputError
-from dpzv.report.cells import format_cell
+from dpzv.report.wording import format_cell
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,8 @@ def test_an_unknown_unit_is_refused():
         format_cell(1, "miles")
 
 
-def test_cells_and_the_commands_import_nothing_heavy():
-    code = "import sys, dpzv.report.cells, dpzv.cli.sweeping; print(*sys.modules)"
+@pytest.mark.slow
+def test_the_wording_and_the_commands_import_nothing_heavy():
+    code = "import sys, dpzv.report.wording, dpzv.cli.sweeping; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"matplotlib", "numpy", "torch", "pydantic"}.intersection(loaded)
