@@ -41,7 +41,7 @@ class DeepEncoder(nn.Module):
         self.backbone, self.effort = backbone, effort
         self.top = LinearEncoder(backbone.width + inputs - backbone.inputs, width)
         self.top.to(backbone.device)
-        self.reach = (effort.rate or _usual_rate(backbone)) * _size(backbone)
+        self.reach = (effort.rate or _default_learning_rate(backbone)) * _weight_rms(backbone)
         self._packed: tuple[Tensor, Tensor] | None = None  # like a row, and like its prefix
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -62,8 +62,8 @@ class DeepEncoder(nn.Module):
         states = None
         if self._packed is not None:
             row, prefix = self._packed
-            states = _unpack(rows[:, row.nbytes :], prefix)
-            rows = _unpack(rows[:, : row.nbytes], row)
+            states = _from_bytes(rows[:, row.nbytes :], prefix)
+            rows = _from_bytes(rows[:, : row.nbytes], row)
         return rows[:, : self.backbone.inputs], states, rows[:, self.backbone.inputs :].float()
 
     def with_prefixes(self, rows: Tensor) -> Tensor:
@@ -80,8 +80,8 @@ class DeepEncoder(nn.Module):
         def compute() -> Tensor:
             packed = torch.empty((len(rows), row.nbytes + prefix.nbytes), dtype=torch.uint8)
             for piece in backbone.pieces(len(rows)):
-                packed[piece, : row.nbytes] = _octets(rows[piece])
-                packed[piece, row.nbytes :] = _octets(prefixes(piece))
+                packed[piece, : row.nbytes] = _as_bytes(rows[piece])
+                packed[piece, row.nbytes :] = _as_bytes(prefixes(piece))
             return packed
 
         self._packed = row, prefix = rows[0].clone(), prefixes(slice(1))[0]
@@ -101,7 +101,7 @@ def tuned_state(encoder: nn.Module) -> dict[str, Tensor]:
     return {name: w.detach() for name, w in encoder.named_parameters() if w.requires_grad}
 
 
-def _usual_rate(backbone: Backbone) -> float:
+def _default_learning_rate(backbone: Backbone) -> float:
     settings = backbone.settings
     if not settings.pretrained:
         return _UNTRAINED_RATE
@@ -113,7 +113,7 @@ def _usual_rate(backbone: Backbone) -> float:
     return rate / 10 if settings.backpropagated else rate
 
 
-def _size(backbone: Backbone) -> float:
+def _weight_rms(backbone: Backbone) -> float:
     """The root mean square of the tuned matrices."""
     matrices = [w.detach() for w in backbone.parameters() if w.requires_grad and w.ndim > 1]
     parts = (part for matrix in matrices for part in matrix.view(-1).split(2**18))
@@ -121,9 +121,9 @@ def _size(backbone: Backbone) -> float:
     return math.sqrt(squares / sum(matrix.numel() for matrix in matrices))
 
 
-def _octets(values: Tensor) -> Tensor:
+def _as_bytes(values: Tensor) -> Tensor:
     return values.flatten(1).contiguous().view(torch.uint8)
 
 
-def _unpack(octets: Tensor, like: Tensor) -> Tensor:
+def _from_bytes(octets: Tensor, like: Tensor) -> Tensor:
     return octets.flatten().clone().view(like.dtype).view(-1, *like.shape)

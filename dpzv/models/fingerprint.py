@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 # What a Hugging Face config states that changes the output, and shows in no weight's shape.
-_STATED = (
+_CONFIG_KEYS = (
     "model_type",
     "num_attention_heads",
     "activation",
@@ -33,7 +33,7 @@ class Fingerprint(NamedTuple):
     @classmethod
     def of(cls, module: nn.Module) -> "Fingerprint":
         config = getattr(module, "config", None)
-        stated = " ".join(str(getattr(config, key, None)) for key in _STATED)
+        stated = " ".join(str(getattr(config, key, None)) for key in _CONFIG_KEYS)
         value, printed = hashlib.sha256(stated.encode()), hashlib.sha256(repr(module).encode())
         tensors = {}
         for name, tensor in module.state_dict().items():

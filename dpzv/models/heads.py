@@ -54,7 +54,7 @@ class RowGradients(Protocol):
 
 
 def row_gradients(head: nn.Module, loss: Loss) -> RowGradients:
-    return _ClosedForm(head, loss) if type(head) is NetworkHead else _Mapped(head, loss)
+    return _ClosedForm(head, loss) if type(head) is NetworkHead else _Vmapped(head, loss)
 
 
 class _ClosedForm:
@@ -87,7 +87,7 @@ class _ClosedForm:
         return (at_outputs @ (self._head.outer * self._head.hidden_scale)) * hidden.sign()
 
 
-class _Mapped:
+class _Vmapped:
     """Any module, run on each row alone, so that rows cannot mix whatever it does."""
 
     def __init__(self, head: nn.Module, loss: Loss) -> None:

@@ -17,7 +17,7 @@ from dpzv.models.tuning import find_blocks
 log = logging.getLogger("dpzv.cache")
 
 
-class _Reached(Exception):
+class _StopForward(Exception):
     """The pass has come to the first tuned block."""
 
 
@@ -38,9 +38,9 @@ class Cut:
 
         def stop(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             states.append(args[0] if args else kwargs["hidden_states"])
-            raise _Reached
+            raise _StopForward
 
-        with self._first.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):
+        with self._first.register_forward_pre_hook(stop, with_kwargs=True), suppress(_StopForward):
             forward()
         return states[0]
 

@@ -16,7 +16,7 @@ from dpzv.errors import InputError
 from dpzv.text import cause, quote
 
 Precision = Literal["fp32", "bf16"]
-_PIECE = 2**22
+_CHUNK = 2**22
 
 
 def import_extra(module: str) -> Any:
@@ -81,7 +81,7 @@ def load_model(
     if precision == "bf16":
         for weight in model.parameters():
             if weight.ndim > 1 and weight.is_contiguous():
-                weight.data = _halved(weight.data)
+                weight.data = _to_bfloat16(weight.data)
     set_precision(model, precision)
     return model.eval(), set(found["missing_keys"])
 
@@ -107,13 +107,13 @@ def computing(device: torch.device, precision: Precision) -> AbstractContextMana
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
 
 
-def _halved(weight: Tensor) -> Tensor:
+def _to_bfloat16(weight: Tensor) -> Tensor:
     """A bfloat16 copy. It ruins `weight`, whose pages it gives back as it goes.
 
     Loaded weights are views of one mapped file, which would otherwise all stay resident.
     """
     copy = torch.empty_like(weight, dtype=torch.bfloat16)
-    for source, target in zip(*(t.view(-1).split(_PIECE) for t in (weight, copy)), strict=True):
+    for source, target in zip(*(t.view(-1).split(_CHUNK) for t in (weight, copy)), strict=True):
         target.copy_(source)
         first = -(-source.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         length = (source.data_ptr() + source.nbytes - first) // mmap.PAGESIZE * mmap.PAGESIZE

@@ -29,16 +29,16 @@ class Directions:
     ) -> Tensor:
         """[count, size] float32: directions `first` to `first + count - 1` of one tensor."""
         blocks = -(-size // _BLOCK)
-        octets = self._blocks(name, step, np.arange(first * blocks, (first + count) * blocks))
-        return _expand(octets.reshape(count, -1)[:, : -(-size // 8)], device)[:, :size]
+        bits = self._blocks(name, step, np.arange(first * blocks, (first + count) * blocks))
+        return _expand(bits.reshape(count, -1)[:, : -(-size // 8)], device)[:, :size]
 
     def span(
         self, name: str, step: int, k: int, size: int, entries: range, device: torch.device
     ) -> Tensor:
         """[len(entries)] consecutive entries of direction k. They start at a multiple of 128."""
         first = k * -(-size // _BLOCK) + entries.start // _BLOCK
-        octets = self._blocks(name, step, np.arange(first, first + -(-len(entries) // _BLOCK)))
-        return _expand(octets, device)[: len(entries)]
+        bits = self._blocks(name, step, np.arange(first, first + -(-len(entries) // _BLOCK)))
+        return _expand(bits, device)[: len(entries)]
 
     def rows(self, name: str, step: int, k: int, shape: Sequence[int], rows: Tensor) -> Tensor:
         """[len(rows), width]: some rows of direction k of a matrix, on the device of `rows`."""
@@ -47,14 +47,14 @@ class Directions:
         first += k * -(-height * width // _BLOCK)
         # A row may begin anywhere in a block, unless the width is a multiple of the block's.
         blocks = -(-(width + int(offsets.max(initial=0))) // _BLOCK)
-        octets = self._blocks(name, step, (first[:, None] + np.arange(blocks)).ravel())
-        signs = _expand(octets, rows.device).view(len(rows), blocks * _BLOCK)
+        bits = self._blocks(name, step, (first[:, None] + np.arange(blocks)).ravel())
+        signs = _expand(bits, rows.device).view(len(rows), blocks * _BLOCK)
         if not width % _BLOCK:
             return signs
         places = torch.from_numpy(offsets[:, None] + np.arange(width))
         return signs.gather(1, places.to(rows.device))
 
-    def octets(self, name: str, step: int, first: int, count: int) -> NDArray[np.uint8]:
+    def random_bytes(self, name: str, step: int, first: int, count: int) -> NDArray[np.uint8]:
         """[count] uniform bytes, from block `first` on."""
         return self._blocks(name, step, np.arange(first, first + -(-count // 16)))[:count]
 
@@ -70,19 +70,19 @@ class Directions:
 
 def units(step: int, directions: int, width: int, device: torch.device) -> Tensor:
     """[directions]: the one output unit that each per-unit direction perturbs. They take turns."""
-    return _turns(step * directions % width, directions, width, device)
+    return _round_robin(step * directions % width, directions, width, device)
 
 
 @lru_cache(maxsize=256)
-def _turns(first: int, directions: int, width: int, device: torch.device) -> Tensor:
+def _round_robin(first: int, directions: int, width: int, device: torch.device) -> Tensor:
     return torch.arange(first, first + directions, device=device) % width
 
 
-def _expand(octets: NDArray[np.uint8], device: torch.device) -> Tensor:
+def _expand(bits: NDArray[np.uint8], device: torch.device) -> Tensor:
     """[..., n] bytes to [..., 8n] signs. Only the bits travel to the device."""
     if device.type == "cpu":  # numpy's lookup is about three times as fast as torch's
-        return torch.from_numpy(_byte_table(device).numpy().take(octets, axis=0)).flatten(-2)
-    indices = torch.from_numpy(octets.copy()).to(device).int()
+        return torch.from_numpy(_byte_table(device).numpy().take(bits, axis=0)).flatten(-2)
+    indices = torch.from_numpy(bits.copy()).to(device).int()
     return torch.embedding(_byte_table(device), indices).flatten(-2)
 
 

@@ -13,8 +13,14 @@ from dpzv.zeroth.directions import Directions
 # The most entries of a matrix that are copied at once.
 _LARGEST_COPY = 2**22
 # These read no value, so they need no copy.
-_DESCRIBING = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, Tensor.__len__}
-_DESCRIPTIONS = {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_nested"}
+_METADATA_METHODS = {
+    Tensor.size,
+    Tensor.dim,
+    Tensor.numel,
+    Tensor.is_floating_point,
+    Tensor.__len__,
+}
+_METADATA_ATTRIBUTES = {"dtype", "device", "shape", "ndim", "requires_grad", "is_cuda", "is_nested"}
 
 
 class Perturbation(TorchFunctionMode):
@@ -40,13 +46,13 @@ class Perturbation(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _DESCRIBING or _attribute(func) in _DESCRIPTIONS:
+        if func in _METADATA_METHODS or _attribute(func) in _METADATA_ATTRIBUTES:
             return func(*args, **kwargs)
         if len(args) > 1 and id(args[1]) in self._names:
             if func is functional.embedding and kwargs.get("max_norm") is None:
-                return self._look_up(args[0], args[1])
+                return self._embedding(args[0], args[1])
             if func is functional.linear and args[1].numel() > _LARGEST_COPY:
-                return self._project(*args, **kwargs)
+                return self._linear(*args, **kwargs)
         return func(*self._swap(args), **{key: self._swap(v) for key, v in kwargs.items()})
 
     def _swap(self, value: Any) -> Any:
@@ -69,14 +75,14 @@ class Perturbation(TorchFunctionMode):
             signs = signs.double()
         return torch.add(values, signs, alpha=self._shift, out=signs).to(values.dtype)
 
-    def _look_up(self, indices: Tensor, table: Tensor) -> Tensor:
+    def _embedding(self, indices: Tensor, table: Tensor) -> Tensor:
         """Only the rows that are looked up are shifted."""
         rows, places = indices.unique(return_inverse=True)
         name = self._names[id(table)]
         signs = self._directions.rows(name, self._step, self._k, table.shape, rows)
         return functional.embedding(places, self._shifted(table.index_select(0, rows), signs))
 
-    def _project(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """A large matrix, such as a vocabulary's, a band of its rows at a time."""
         units, width = weight.shape
         band = max(_LARGEST_COPY // width // 128, 1) * 128

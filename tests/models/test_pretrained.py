@@ -10,7 +10,7 @@ from torch import nn
 
 from dpzv.errors import InputError
 from dpzv.models.backbones import Settings, load_backbone
-from dpzv.models.backbones.pixels import Pixels
+from dpzv.models.backbones.base import ImageTransform
 from dpzv.models.custom import seeded
 from dpzv.models.fingerprint import Fingerprint
 from dpzv.models.pretrained import load_model
@@ -47,7 +47,7 @@ def cnn():
 
 def test_a_fingerprint_outlives_new_class_names_and_another_way_of_printing(monkeypatch):
     before = cnn().fingerprint
-    monkeypatch.setattr(Pixels, "__repr__", lambda self: "ImageTransform()")
+    monkeypatch.setattr(ImageTransform, "__repr__", lambda self: "Renamed()")
     assert cnn().fingerprint == before
     monkeypatch.setattr(nn.Conv2d, "extra_repr", lambda self: "printed anew")
     assert cnn().fingerprint.matches(before.value)

@@ -100,7 +100,7 @@ def test_squash_is_a_scaled_tanh():
 def test_descent_wanders_by_its_reach_at_any_noise(noise):
     torch.manual_seed(0)
     weights = torch.zeros(2000)
-    descent = NormalisedSGD([weights], reach=0.5, steps=200)
+    descent = NormalisedSGD([weights], learning_rate=0.5, steps=200)
     for step in range(200):
         descent.step(step, [noise * torch.randn(2000)])
     assert weights.std() == pytest.approx(0.5, rel=0.05)

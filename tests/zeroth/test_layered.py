@@ -70,7 +70,7 @@ def test_a_weight_that_its_parent_reads_is_perturbed_too():
 
 
 def test_updates_are_those_of_the_dense_form(monkeypatch):
-    monkeypatch.setattr(layered, "_PIECE", 1024)
+    monkeypatch.setattr(layered, "_CHUNK", 1024)
     torch.manual_seed(0)
     ours = nn.Linear(300, 100)
     plain, start = copy.deepcopy(ours), ours.weight.detach().clone()

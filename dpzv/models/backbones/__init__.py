@@ -25,7 +25,7 @@ def load_backbone(
 
         backbone = Convolutional(settings, shape, role)
     try:
-        backbone.make_ready(device)
+        backbone.prepare(device)
     except InputError as error:
         raise InputError(f"{role}: {error}") from error
     return backbone

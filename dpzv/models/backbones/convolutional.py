@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.errors import InputError
-from dpzv.models.backbones.base import Backbone, Settings
-from dpzv.models.backbones.pixels import PRETRAINED_SIZE, Pixels, scaled
+from dpzv.models.backbones.base import PRETRAINED_SIZE, Backbone, ImageTransform, Settings, resized
 from dpzv.text import cause
 
 _WEIGHTS_FILE = "model.safetensors"
@@ -24,8 +23,8 @@ class Convolutional(Backbone):
     def __init__(self, settings: Settings, shape: tuple[int, ...], role: str) -> None:
         super().__init__(settings, shape)
         usual = PRETRAINED_SIZE if settings.pretrained else None
-        self._pixels = Pixels(shape, scaled(shape, settings.image_size or usual))
-        self.usual_rows = self._pixels.usual_rows
+        self._transform = ImageTransform(shape, resized(shape, settings.image_size or usual))
+        self.default_micro_batch = self._transform.default_micro_batch
         if settings.encoder == "cnn":
             self.network = nn.Sequential(*map(_block, _CHANNELS, _CHANNELS[1:]))
             self._stem, self._blocks = [], list(self.network)
@@ -38,20 +37,20 @@ class Convolutional(Backbone):
             self._blocks = [block for stage in layers[4:8] for block in stage.children()]
             self._pooled = 1, 1
 
-    def whole(self, samples: Tensor) -> Tensor:
-        return self._pool(_through([*self._stem, *self._blocks], self._images(samples)))
+    def encode(self, samples: Tensor) -> Tensor:
+        return self._pool(_apply([*self._stem, *self._blocks], self._images(samples)))
 
-    def lower(self, samples: Tensor) -> Tensor:
-        return _through([*self._stem, *self._blocks[: -self.settings.top_k]], self._images(samples))
+    def encode_lower(self, samples: Tensor) -> Tensor:
+        return _apply([*self._stem, *self._blocks[: -self.settings.top_k]], self._images(samples))
 
-    def upper(self, samples: Tensor, states: Tensor) -> Tensor:
+    def encode_upper(self, samples: Tensor, states: Tensor) -> Tensor:
         states = states.contiguous(memory_format=torch.channels_last)
-        return self._pool(_through(self._blocks[-self.settings.top_k :], states))
+        return self._pool(_apply(self._blocks[-self.settings.top_k :], states))
 
     def examples(self) -> Tensor:
-        return self._pixels.examples()
+        return self._transform.examples()
 
-    def shorten(self, blocks: int) -> int:
+    def truncate(self, blocks: int) -> int:
         had, dropped = len(self._blocks), self._blocks[blocks:]
         for parent in list(self.network.modules()):
             for name, child in list(parent.named_children()):
@@ -64,16 +63,16 @@ class Convolutional(Backbone):
         return self._blocks
 
     def describe(self) -> str:
-        return f"{super().describe()} {self._pixels.describe()}"
+        return f"{super().describe()} {self._transform.describe()}"
 
     def _images(self, samples: Tensor) -> Tensor:
-        return self._pixels(samples).contiguous(memory_format=torch.channels_last)
+        return self._transform(samples).contiguous(memory_format=torch.channels_last)
 
     def _pool(self, maps: Tensor) -> Tensor:
         return nn.functional.adaptive_avg_pool2d(maps.float(), self._pooled).flatten(1)
 
 
-def _through(layers: Sequence[nn.Module], values: Tensor) -> Tensor:
+def _apply(layers: Sequence[nn.Module], values: Tensor) -> Tensor:
     for layer in layers:
         values = layer(values)
     return values

@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.errors import InputError
-from dpzv.models.backbones.base import Backbone, Settings
-from dpzv.models.backbones.pixels import PRETRAINED_SIZE, Pixels, scaled
+from dpzv.models.backbones.base import PRETRAINED_SIZE, Backbone, ImageTransform, Settings, resized
 from dpzv.models.prefix import Cut
 from dpzv.models.pretrained import import_extra, load_model, load_tokenizer
 from dpzv.models.tuning import find_blocks
 
 PADDING = -1
-_USUAL_TOKENS = 128
+_DEFAULT_TOKENS = 128
 _TOKENS_A_PASS = 1024
 _TEXTS_A_CALL = 128
 _CHARACTERS_A_TOKEN = 32  # far more than any token has, so that the rest need not be read
@@ -33,7 +32,7 @@ def tokenise(
     last digits of the rest.
     """
     tokenizer = load_tokenizer(name, role)
-    length = max_tokens or min(_USUAL_TOKENS, tokenizer.model_max_length)
+    length = max_tokens or min(_DEFAULT_TOKENS, tokenizer.model_max_length)
     if length > tokenizer.model_max_length:
         raise InputError(
             f"{role}: max_tokens is {length}, but {name!r} takes {tokenizer.model_max_length}"
@@ -53,7 +52,9 @@ def tokenise(
 class _Transformer(Backbone):
     def __init__(self, settings: Settings, shape: tuple[int, ...], role: str, tower: str) -> None:
         super().__init__(settings, shape)
-        model, missing = load_model("AutoModel", str(settings.pretrained), role, settings.stored)
+        model, missing = load_model(
+            "AutoModel", str(settings.pretrained), role, settings.weight_precision
+        )
         every = dict(model.named_parameters())
         model = getattr(model, tower, model)  # one half of a model such as CLIP
         if model.config.is_encoder_decoder:
@@ -67,13 +68,13 @@ class _Transformer(Backbone):
         self.network = model
         self._accepted = inspect.signature(model.forward).parameters.keys()
 
-    def lower(self, samples: Tensor) -> Tensor:
-        return self._cut.prefix(lambda: self.whole(samples))
+    def encode_lower(self, samples: Tensor) -> Tensor:
+        return self._cut.prefix(lambda: self.encode(samples))
 
-    def upper(self, samples: Tensor, states: Tensor) -> Tensor:
-        return self._cut.rest(states, lambda: self.whole(samples))
+    def encode_upper(self, samples: Tensor, states: Tensor) -> Tensor:
+        return self._cut.rest(states, lambda: self.encode(samples))
 
-    def shorten(self, blocks: int) -> int:
+    def truncate(self, blocks: int) -> int:
         stack = find_blocks(self.network)
         had = len(stack)
         del stack[blocks:]
@@ -94,10 +95,10 @@ class Text(_Transformer):
 
     def __init__(self, settings: Settings, shape: tuple[int, ...], role: str) -> None:
         super().__init__(settings, shape, role, "text_model")
-        self.usual_rows = _TOKENS_A_PASS // self.inputs
+        self.default_micro_batch = _TOKENS_A_PASS // self.inputs
         self._padding = getattr(self.network.config, "pad_token_id", None) or 0
 
-    def whole(self, samples: Tensor) -> Tensor:
+    def encode(self, samples: Tensor) -> Tensor:
         mask = samples != PADDING
         ids = torch.where(mask, samples.long(), self._padding)
         states = self._states({"use_cache": False}, input_ids=ids, attention_mask=mask.long())
@@ -116,20 +117,20 @@ class Vision(_Transformer):
         super().__init__(settings, shape, role, "vision_model")
         patch = getattr(self.network.config, "patch_size", 1)
         longer = settings.image_size or PRETRAINED_SIZE
-        size = scaled(shape, longer, patch if isinstance(patch, int) else 1)
-        self._pixels = Pixels(shape, size, **_normalisation(str(settings.pretrained)))
-        self.usual_rows = self._pixels.usual_rows
+        size = resized(shape, longer, patch if isinstance(patch, int) else 1)
+        self._transform = ImageTransform(shape, size, **_normalisation(str(settings.pretrained)))
+        self.default_micro_batch = self._transform.default_micro_batch
 
-    def whole(self, samples: Tensor) -> Tensor:
+    def encode(self, samples: Tensor) -> Tensor:
         options = {"interpolate_pos_encoding": True}
-        states = self._states(options, pixel_values=self._pixels(samples))
+        states = self._states(options, pixel_values=self._transform(samples))
         return states.mean((2, 3)) if states.ndim == 4 else states.mean(1)
 
     def examples(self) -> Tensor:
-        return self._pixels.examples()
+        return self._transform.examples()
 
     def describe(self) -> str:
-        return f"{super().describe()} {self._pixels.describe()}"
+        return f"{super().describe()} {self._transform.describe()}"
 
 
 def _normalisation(name: str) -> dict[str, tuple[float, ...]]:
@@ -139,7 +140,7 @@ def _normalisation(name: str) -> dict[str, tuple[float, ...]]:
         stated = processor.get_image_processor_dict(name)[0]
     except OSError:
         return {}
-    keys = {"mean": "image_mean", "spread": "image_std"}
+    keys = {"mean": "image_mean", "std": "image_std"}
     return {
         ours: tuple(np.broadcast_to(stated[theirs], 3).tolist())
         for ours, theirs in keys.items()
