@@ -1,1 +1,1 @@
-"""One self-contained HTML page for a run, a sweep or a benchmark. See docs/experiments.md."""
+"""Typed results as text for the terminal, and as self-contained HTML pages."""

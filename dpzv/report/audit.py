@@ -172,7 +172,7 @@ def _noise_name(run: FeatureRun) -> str:
 
 def _setting_name(run: FeatureRun) -> str:
     widths = sorted({client.width for client in run.clients.values()})
-    width = f"width {'/'.join(map(str, widths or [run.width or 'as configured']))}"
+    width = f"width {'/'.join(map(str, widths)) or run.width or 'as configured'}"
     return width if run.directions is None else f"K = {run.directions}, {width}"
 
 

@@ -20,9 +20,8 @@ def findings(audit: LanguageAudit) -> list[str]:
     figures, lines = audit.figures, [] if audit.complete else [_STOPPED]
     for name, title in _MEASURES.items():
         groups = [
-            "{} {:z.2f} ({:z.2f})".format(
-                group, figures[f"{name}_mean{suffix}"], figures[f"{name}_worst{suffix}"]
-            )
+            f"{group} {_rounded(figures[f'{name}_mean{suffix}'])} "
+            f"({_rounded(figures[f'{name}_worst{suffix}'])})"
             for suffix, group in _GROUPS.items()
             if f"{name}_mean{suffix}" in figures
         ]
@@ -112,4 +111,8 @@ def _cell(value: float | None, measure: str) -> str:
         return MISSING
     if measure == "acr" and not value:
         return "none found"
-    return f"{value:z.2f}"
+    return _rounded(value)
+
+
+def _rounded(value: float) -> str:
+    return format(value, "z.2f")

@@ -2,11 +2,11 @@ import csv
 import json
 import shutil
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 import tiny
 import tomli_w
-from federations import write_federation
 
 from dpzv import storage
 from dpzv.errors import InputError
@@ -15,8 +15,9 @@ from dpzv.report.run import read_log
 from dpzv.report.writing import write_report
 from dpzv.runs.directory import SWEEP_PLOTS
 from dpzv.runs.sweep_results import Sweep
-from dpzv.sweeps import run_sweep, running
+from dpzv.sweeps import run_sweep
 
+STORED = Path(__file__).parents[1] / "release" / "9ee87c9" / "stored"
 # As mathtext, the part between the dollar signs is an error.
 AWKWARD = '_<script>"x"</script> $\\nope{$ & 銀行'
 
@@ -46,27 +47,17 @@ class Page(HTMLParser):
             self.text += " ".join(data.split()) + "|"
 
 
-@pytest.fixture(scope="module")
-def swept(tmp_path_factory):
-    """A real sweep of two runs: dpzv, and its frozen control."""
-    folder = tmp_path_factory.mktemp("sweep")
-    write_federation(folder)
-    (folder / "spec.toml").write_text('config = "run.toml"\ngrid.method = ["dpzv", "frozen"]')
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(running, "_illustrate", lambda *_: None)
-        run_sweep(folder / "spec.toml", folder / "out", {"network.transport": "memory"})
-    return folder / "out"
+@pytest.fixture
+def sweep():
+    """A released sweep of two runs: frozen encoders, then dpzv."""
+    return storage.read_json(STORED / "sweep" / "sweep.json")
 
 
 @pytest.fixture
-def sweep(swept):
-    return storage.read_json(swept / "sweep.json")
-
-
-@pytest.fixture
-def run(swept, sweep, tmp_path):
-    for row, name in zip(sweep["runs"], ("run", "run/frozen.control"), strict=True):
-        shutil.copytree(swept / row["folder"], tmp_path / name)
+def run(sweep, tmp_path):
+    """A released run, with a frozen one as its control."""
+    shutil.copytree(STORED / "finished", tmp_path / "run")
+    shutil.copytree(STORED / "sweep" / sweep["runs"][0]["folder"], tmp_path / "run/frozen.control")
     return tmp_path / "run"
 
 
@@ -150,10 +141,30 @@ def test_a_sweeps_page_and_plots_take_any_text(sweep, tmp_path):
     assert set(sweep_plots.overview(Sweep(**sweep))) == set(SWEEP_PLOTS)
 
 
-def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(swept, sweep, tmp_path):
-    page = Page(write_report(swept, tmp_path / "page.html"))
+def test_a_sweep_at_one_epsilon_is_drawn_cell_by_cell(sweep, tmp_path):
+    page = Page(write_report(STORED / "sweep", tmp_path / "page.html"))
     assert page.pictures == ["AUC, private head", "AUC, refit head"]
     assert f"{sweep['cells'][1]['figures']['test_auc']['mean']:.4f}" in page.text
+
+
+def test_a_sweep_marks_the_weaker_assumption_of_its_sealed_cells(sweep, tmp_path):
+    cell = sweep["cells"][1]
+    cell |= {"method": "sealed", "protects": "labels"}
+    cell["holds_against"] = "clients that follow the protocol"
+    cell["figures"]["disclosed_bits_per_row"] = cell["figures"]["bytes_up"] | {"mean": 10}
+    storage.write_json(tmp_path / "sweep.json", sweep)
+    text = Page(write_report(tmp_path)).text
+    assert text.count("|labels, against clients that follow the protocol|") == 1
+    assert "cell|bits a row|" in text
+    assert "|sealed|10|" in text
+    assert "Not covered, in runs that are not sealed: unless" in text
+
+
+def test_a_sweep_whose_winner_is_no_cell_is_refused(sweep, tmp_path):
+    sweep["winners"][0] |= {"cell": "gone", "candidates": 2}
+    storage.write_json(tmp_path / "sweep.json", sweep)
+    with pytest.raises(InputError, match=r"sweep\.json is damaged.*gone"):
+        write_report(tmp_path)
 
 
 def test_too_many_lines_give_way_to_the_winners(sweep):
@@ -163,7 +174,7 @@ def test_too_many_lines_give_way_to_the_winners(sweep):
     lines, remark = sweep_plots.lines(sweep, problem)
     assert (len(lines), remark) == (10, "Only the first 10 of 11 lines are drawn.")
     lines, _ = sweep_plots.lines(Sweep(**sweep.as_dict() | {"winners": won}), problem)
-    assert {n: [c.name for c in cells] for n, cells in lines.items()} == {"dpzv": ["k1", "c8"]}
+    assert {n: [c.name for c in cells] for n, cells in lines.items()} == {"frozen": ["k1", "c8"]}
 
 
 def write_bench(folder, **changes):
@@ -227,6 +238,7 @@ def tuned(tmp_path_factory):
     return folder / "out"
 
 
+@pytest.mark.slow
 def test_a_fine_tuning_runs_page_gives_its_scores_plan_and_text(tuned):
     (folder,) = (tuned / "runs").iterdir()
     result = storage.read_json(folder / "result.json")
@@ -244,6 +256,7 @@ def test_a_fine_tuning_runs_page_gives_its_scores_plan_and_text(tuned):
     assert page.pictures == [f"Validation {m} against steps" for m in ("accuracy", "log loss")]
 
 
+@pytest.mark.slow
 def test_a_fine_tuning_sweeps_page_has_nothing_of_vertical_training(tuned):
     page = Page(tuned / "report.html", "the training data")
     assert "validation accuracy, untrained" in page.text

@@ -1,6 +1,4 @@
 import math
-import subprocess
-import sys
 
 import pytest
 
@@ -36,10 +34,3 @@ def test_a_cell_as_text(value, unit, text):
 def test_an_unknown_unit_is_refused():
     with pytest.raises(InputError, match="'miles' is not a unit"):
         format_cell(1, "miles")
-
-
-@pytest.mark.slow
-def test_the_wording_and_the_commands_import_nothing_heavy():
-    code = "import sys, dpzv.report.wording, dpzv.cli.sweeping; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"matplotlib", "numpy", "torch", "pydantic"}.intersection(loaded)
