@@ -33,7 +33,7 @@ class ExpansionLimit(NamedTuple):
 
 BYTES = ExpansionLimit("bytes", 500_000_000, 200)
 ROWS = ExpansionLimit("rows", 5_000_000, 2)
-CELLS = ExpansionLimit("cells", 50_000_000, 100)
+CELLS = ExpansionLimit("cells", 150_000_000, 100)  # real one-hot tables compress this well
 VALUE_BYTES = ExpansionLimit("bytes of values", 1_000_000_000, 1000)
 # A workbook costs far more time and memory for each byte and cell than other tables do.
 WORKBOOK_BYTES = ExpansionLimit("bytes", 100_000_000, 200)

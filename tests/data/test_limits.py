@@ -57,6 +57,7 @@ def test_a_limit_grows_with_the_file():
 )
 def test_gzip(tmp_path, shrink, line, unit):
     shrink("BYTES", 60_000_000)
+    shrink("CELLS", 50_000_000)
     path = tmp_path / "table.csv.gz"
     path.write_bytes(gzip.compress(b"id,v\n") + gzip.compress(line * (10**6 // len(line))) * 99)
     with refused(unit):
