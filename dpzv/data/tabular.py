@@ -94,7 +94,7 @@ class TableDataset(PartyDataset):
         binned = len(rows) >= _FEWEST_BINNED_ROWS and len(self._features) <= _MOST_BINNED_COLUMNS
         bins = _BINS if binned else 0
         self.parts[0].trained = {}
-        codes = self._with_formats([self._fit_column(name, rows, bins) for name in self._features])
+        codes = tuple(self._with_format(self._fit_column(n, rows, bins)) for n in self._features)
         self._dropped = [
             f"party {self.party!r}: column {quote(code.name)} is dropped: {code.reason}"
             + ". A client can read it with `text`." * code.reason.startswith("near-unique")
@@ -180,18 +180,10 @@ class TableDataset(PartyDataset):
             return code
         return encoding.fit_numbers(code, _READERS[code.kind](table, name)[rows], bins)
 
-    def _with_formats(self, codes: list[ColumnCode]) -> tuple[ColumnCode, ...]:
-        """A column whose own cells settle nothing, such as 1 to 999, is written like the others."""
+    def _with_format(self, code: ColumnCode) -> ColumnCode:
         table = self.parts[0]
-        formats = [table.formats.get(table.require(code.name), code.format) for code in codes]
-        common: dict[str, dict[str, str]] = {}  # by kind of column
-        for kind, key in ("number", "decimal"), ("date", "date_order"):
-            if len(used := {getattr(each, key) for each in formats} - {None}) == 1:
-                common[kind] = {key: used.pop()}
-        return tuple(
-            code.model_copy(update={"format": each.model_copy(update=common.get(code.kind))})
-            for code, each in zip(codes, formats, strict=True)
-        )
+        found = table.formats.get(table.require(code.name), code.format)
+        return code.model_copy(update={"format": found})
 
     def _read_as_trained(self, preprocessing: Preprocessing) -> list[ColumnCode]:
         """The codes in use. From here on, their formats settle cells that have two readings."""

@@ -96,17 +96,25 @@ class Table:
         self.formats[name] = self.formats.get(name, ColumnFormat()).model_copy(update=found)
 
     def trained_choice(self, name: str, key: str, prove: Prover) -> str | None:
-        """Training's `key` for a column, unless some column proves that the format has changed."""
-        choice: str | None = getattr(self.trained.get(self.require(name)), key, None)
-        for other, proved in self._proved(key, prove).items() if choice else ():
-            before = getattr(self.trained.get(other), key, None)
-            if before and proved and before not in proved:
-                return None
-        return choice
+        """Training's `key` for a column, unless the whole file proves to be written another way."""
+        trained = self._trained(key)
+        choice = trained.get(self.require(name))
+        if choice is None or choice in self.file_choices(key, prove):
+            return choice
+        proofs = self._proved(key, prove)
+        changed = any(
+            proofs.get(other) and was not in proofs[other] for other, was in trained.items()
+        )
+        return None if changed else choice
 
     def file_choices(self, key: str, prove: Prover) -> set[str]:
-        """The values of a format's `key` that any of the columns proves."""
-        return set().union(*self._proved(key, prove).values())
+        """The values of `key` that the file's columns prove, or else the one that training used."""
+        proved: set[str] = set().union(*self._proved(key, prove).values())
+        used = set(self._trained(key).values())
+        return proved or (used if len(used) == 1 else set())
+
+    def _trained(self, key: str) -> dict[str, str]:
+        return {name: was for name, each in self.trained.items() if (was := getattr(each, key))}
 
     def _proved(self, key: str, prove: Prover) -> dict[str, set[str]]:
         if key not in self._proofs:
