@@ -115,6 +115,6 @@ class PartyDataset(ABC):
         """The positions of `keys`, with -1 for any that this party lacks."""
         position = {key: row for row, key in enumerate(self.keys)}
         rows = np.fromiter((position.get(key, -1) for key in keys), np.int64, len(keys))
-        for at in np.flatnonzero(rows < 0):  # a stored run may list IDs as its files spelled them
+        for at in np.flatnonzero(rows < 0).tolist():  # a stored run may list IDs as written
             rows[at] = position.get(keys[at][:1] + canonical_id(key_id(keys[at])), -1)
         return rows

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from dpzv.data import encoding
 from dpzv.data.dataset import Rows, canonical_id
 from dpzv.data.encoding import ColumnCode, ColumnFormat
-from dpzv.data.tables import Labels, Table, arrays
+from dpzv.data.tables import LabelColumn, Table, arrays
 from dpzv.data.tables.number_columns import parse_numbers
 from dpzv.data.tables.words import count_of, name_key
 from dpzv.text import quote
@@ -129,7 +129,9 @@ def _stem(name: str) -> str:
     return re.sub("[_.-]", "", name_key(name))
 
 
-def check_label_copies(table: Table, features: Sequence[str], label: str, labels: Labels) -> None:
+def check_label_copies(
+    table: Table, features: Sequence[str], label: str, labels: LabelColumn
+) -> None:
     """Look for a server's column that is its label over again, in whatever spelling or unit."""
     rows = np.flatnonzero(labels.present)
     rows = rows[:: len(rows) // _SAMPLE_ROWS + 1]
@@ -142,7 +144,7 @@ def check_label_copies(table: Table, features: Sequence[str], label: str, labels
             )
 
 
-def _gives_class(cells: arrays.Array, classes: NDArray[np.int64]) -> bool:
+def _gives_class(cells: arrays.Array, classes: NDArray[Any]) -> bool:
     """Whether a few values undo 98% of the errors of always guessing the commonest class."""
     codes, values = arrays.distinct(cells)
     sizes = np.bincount(classes)

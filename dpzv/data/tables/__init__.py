@@ -4,7 +4,7 @@ from dpzv.data.tables.column_types import Detected, detect, plain_cells
 from dpzv.data.tables.date_columns import dates
 from dpzv.data.tables.grid import Dialect
 from dpzv.data.tables.ids import id_mismatch_hint
-from dpzv.data.tables.labels import Labels, read_labels
+from dpzv.data.tables.labels import LabelColumn, read_labels
 from dpzv.data.tables.number_columns import numbers
 from dpzv.data.tables.reader import read_table
 from dpzv.data.tables.table import Table, booleans, categories
@@ -14,7 +14,7 @@ from dpzv.data.tables.writer import write_csv
 __all__ = [
     "Detected",
     "Dialect",
-    "Labels",
+    "LabelColumn",
     "Table",
     "booleans",
     "categories",

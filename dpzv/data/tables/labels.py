@@ -29,7 +29,7 @@ _INCIDENTAL = re.compile(
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelColumn:
     values: NDArray[Any]  # (rows,): int64 class indices or float64; 0 where no label is present
     present: Mask  # (rows,)
     classes: tuple[str, ...]  # display names; empty for regression
@@ -40,7 +40,7 @@ def read_labels(
     name: str,
     classes: Sequence[str] | None,
     label_range: tuple[float, float] | None,
-) -> Labels:
+) -> LabelColumn:
     """Regression targets if `label_range` is given, and else classes: those stated or found."""
     name = table.require(name)
     if label_range is not None:
@@ -66,10 +66,10 @@ def read_labels(
         counts = np.bincount(labels[labels >= 0], minlength=len(classes))
         for warning in _class_warnings(dict(zip(classes, counts.tolist(), strict=True))):
             table.notify(name, warning)
-    return Labels(np.maximum(labels, 0), labels >= 0, tuple(classes))
+    return LabelColumn(np.maximum(labels, 0), labels >= 0, tuple(classes))
 
 
-def _targets(table: Table, name: str, low: float, high: float) -> Labels:
+def _targets(table: Table, name: str, low: float, high: float) -> LabelColumn:
     if not (math.isfinite(low) and math.isfinite(high) and low < high):
         raise table.source.error(
             f"`label_range` is [{low}, {high}]. Give two finite numbers, the smaller first."
@@ -85,7 +85,7 @@ def _targets(table: Table, name: str, low: float, high: float) -> Labels:
         table.notify(
             name, f"has {count_of(outside, 'label')} outside `label_range`, clamped to it."
         )
-    return Labels(np.where(present, np.clip(values, low, high), 0.0), present, ())
+    return LabelColumn(np.where(present, np.clip(values, low, high), 0.0), present, ())
 
 
 def _class_key(text: str) -> str:
