@@ -27,7 +27,7 @@ def label_values(
     frame = _typed_columns(tables.get(SERVER, config.server.data), [label])
     if frame is None:
         return None
-    from dpzv.data.tables.objects import object_text
+    from dpzv.data.tables.frames import object_text
 
     # The commonest spelling of a class comes last, and so stands for it.
     found = frame.iloc[:, 0].value_counts(ascending=True).index.tolist()

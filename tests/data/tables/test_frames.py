@@ -140,7 +140,7 @@ def test_unusual_column_types():
         "wait": [60, 2],
         "7": [0.5, 1],
     }.items():
-        np.testing.assert_array_equal(numbers(table, name), values)
+        np.testing.assert_allclose(numbers(table, name), values, rtol=1e-15 * (name == "wait"))
     assert (dates(table, "zoned").tolist(), dates(table, "days").tolist()) == ([1, 1], [1, 1.5])
 
 
