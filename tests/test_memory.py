@@ -16,7 +16,7 @@ from dpzv.data.split import Counts
 from dpzv.models.encoders import squash
 from dpzv.models.task import Task
 from dpzv.vertical.open.encoder import EncoderSpec
-from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.hyperparameters import derive_plan
 from dpzv.vertical.open.spec import EncoderInfo
 from dpzv.zeroth.directions import Directions, units
 from dpzv.zeroth.estimators import UnitEstimator

@@ -33,7 +33,7 @@ def simulate(
     from dpzv.vertical import simulation
 
     loaded = load_config(arguments.path(config, "config", "run.toml"), arguments.settings(settings))
-    return simulation.simulate(loaded, arguments.path(out, "out", "run"), bool(resume))
+    return simulation.simulate(loaded, arguments.path(out, "out", "run"), bool(resume)).as_dict()
 
 
 def train(
@@ -62,7 +62,7 @@ def train(
     config, supplied = _describe(server, clients, label, id, epsilon, settings, modules)
     folder, resume = arguments.path(out, "out", "run"), bool(resume)
     finished = admit(config, folder, resume, supplied)
-    return finished or run_locally(config, folder, resume, ignore, supplied)
+    return (finished or run_locally(config, folder, resume, ignore, supplied)).as_dict()
 
 
 def check(
@@ -78,7 +78,7 @@ def check(
     """What `train` would do with these arguments: rows, columns and plan. Spends no budget."""
     from dpzv.vertical.checking import check_all
 
-    return check_all(*_describe(server, clients, label, id, epsilon, settings, modules))
+    return check_all(*_describe(server, clients, label, id, epsilon, settings, modules)).as_dict()
 
 
 def predict(

@@ -64,7 +64,7 @@ def server(
         show_findings(check_as_server(loaded, endpoint))
     elif predict:
         from dpzv.runs.outputs import ScoreFiles
-        from dpzv.vertical.prediction import predict_as_server
+        from dpzv.vertical.joint_prediction import predict_as_server
 
         scores = scores or out / "server" / "scores.csv"
         targets = ScoreFiles("--scores", scores, loaded, [predict, config])
@@ -96,13 +96,13 @@ def client(
 
         show_findings(check_as_client(loaded, name, endpoint))
     elif predict:
-        from dpzv.vertical.prediction import predict_as_client
+        from dpzv.vertical.joint_prediction import predict_as_client
 
         predict_as_client(loaded, name, out, predict, endpoint)
     else:
         from dpzv.vertical.deployment import join
 
-        join(loaded, name, out, endpoint, resume)
+        join(loaded, name, out, endpoint, resume, report=logged_progress(name))
 
 
 def _endpoint(address: str, certs: Path | None, insecure: bool, client: str | None) -> "Endpoint":

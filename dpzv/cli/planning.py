@@ -53,8 +53,7 @@ def privacy(
     from dpzv.privacy.plan import Noise
     from dpzv.privacy.schedule import Schedule
     from dpzv.runs.results import Event
-    from dpzv.vertical.open.plan import paper_multiplier, with_noise
-    from dpzv.vertical.open.spec import OpenPlan
+    from dpzv.vertical.open.plan import OpenPlan, paper_multiplier, with_noise
 
     batches = math.ceil(rows / batch_size)
     plan = OpenPlan(

@@ -94,8 +94,8 @@ def progress_lines(write: Callable[[str], None], seconds: float) -> Callable[[Pr
     return report
 
 
-def logged_progress() -> Callable[[Progress], None]:
-    return progress_lines(logging.getLogger("dpzv.server").info, _LOG_SECONDS)
+def logged_progress(party: str = "server") -> Callable[[Progress], None]:
+    return progress_lines(logging.getLogger(f"dpzv.{party}").info, _LOG_SECONDS)
 
 
 @contextmanager

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from dpzv import storage
 from dpzv.config import SERVER, Config, load_config
-from dpzv.config.settings import first_difference, lasting_settings
+from dpzv.config.settings import first_difference
 from dpzv.errors import InputError
+from dpzv.runs.progress import CheckpointTimer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -135,6 +136,33 @@ class PartyFiles:
         return fields
 
 
+class CheckpointStore:
+    """A party's one checkpoint, and when the next is due."""
+
+    def __init__(self, files: PartyFiles) -> None:
+        self.files = files
+        self._timer = CheckpointTimer()
+
+    @property
+    def exists(self) -> bool:
+        return (self.files.path / CHECKPOINT_FILE).exists()
+
+    @property
+    def due(self) -> bool:
+        return self._timer.due
+
+    def save(self, tensors: Mapping[str, "Tensor"], fields: Mapping[str, Any]) -> None:
+        with self._timer.saving():
+            self.files.write_tensors(CHECKPOINT_FILE, tensors, fields)
+
+    def read(self) -> tuple[dict[str, "Tensor"], dict[str, Any]]:
+        return self.files.read_tensors(CHECKPOINT_FILE)
+
+    def load_into(self, targets: Mapping[str, "Tensor"]) -> dict[str, Any]:
+        """As `read`, with no second copy of the tensors in memory."""
+        return self.files.load_tensors_into(CHECKPOINT_FILE, targets)
+
+
 class Folder(PartyFiles):
     """Holds the lock on DIR/PARTY until it is closed, or the process dies."""
 
@@ -157,13 +185,6 @@ class Folder(PartyFiles):
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def stored(self, config: Config) -> tuple[dict[str, Any], list[str]] | None:
-        """A vertical run's record and row keys."""
-        record = self.record(lasting_settings(config, self.party))
-        if record is None:
-            return None
-        return record, self.read_json(ROWS_FILE)["keys"]
-
     def record(self, settings: Mapping[str, str]) -> dict[str, Any] | None:
         """The run's record, if a run has begun here. It must have had the same settings."""
         if not holds_run(self.out, self.party):
@@ -180,15 +201,6 @@ class Folder(PartyFiles):
                 f"cannot resume {self.path} under another plan: {key} was {then}, and is now {now}"
             )
         return record
-
-    @contextmanager
-    def beginning(
-        self, config: Config, record: Mapping[str, Any], keys: list[str]
-    ) -> Iterator[None]:
-        """`starting`, for a vertical run."""
-        with self.starting(lasting_settings(config, self.party), record):
-            self.write_json(ROWS_FILE, {"keys": keys})
-            yield
 
     @contextmanager
     def starting(self, settings: Mapping[str, str], record: Mapping[str, Any]) -> Iterator[None]:

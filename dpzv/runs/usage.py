@@ -24,6 +24,10 @@ class Usage(Record):
     upload_epsilon: Annotated[float, Field(gt=0, le=1000)] | None = None
     upload_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
 
+    def without_memory(self) -> "Usage":
+        """Memory depends on a party's rows. Protocol 1 needs a number, so 0 stands for none."""
+        return self.model_copy(update={"peak_memory_bytes": 0, "peak_cuda_bytes": None})
+
 
 def party_device(config: Config, party: str) -> torch.device:
     return select_device(config.party(party).device or config.device, party)

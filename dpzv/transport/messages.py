@@ -71,7 +71,7 @@ class Message:
     def keys(self) -> list[str]:
         content = self.octets("keys")
         try:
-            keys = json.loads(content.decode()) if _TEXTS.fullmatch(content) else [None]
+            keys: Any = json.loads(content.decode()) if _TEXTS.fullmatch(content) else [None]
             "".join(keys).encode()  # refuses anything but valid text
         except (ValueError, TypeError):
             keys = None

@@ -1,6 +1,8 @@
 """A client's images or text, with the backbone that reads them."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,18 +13,25 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.config import Config
+from dpzv.config.methods import OPEN_METHODS
 from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
 from dpzv.data.projection import fit_projection
 from dpzv.errors import InputError
 from dpzv.models.backbones import Backbone, Settings, load_backbone
+from dpzv.models.custom import seeded
 from dpzv.models.deep import BackboneOptions
 from dpzv.models.fingerprint import mismatch_hint
 from dpzv.models.prefix import remembered
 from dpzv.runs.process import return_free_memory
 from dpzv.runs.usage import party_device
 from dpzv.vertical import datasets
-from dpzv.vertical.open.encoder import starting
 from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.vafl import FirstOrder
+
+if TYPE_CHECKING:
+    from dpzv.data.tabular import TableDataset
+
+_SETTINGS = {field.name for field in fields(Settings)}
 
 
 @dataclass(frozen=True)
@@ -131,10 +140,10 @@ class BackboneDataset(PartyDataset):
         return pooled
 
 
-if TYPE_CHECKING:
-    from dpzv.data.tabular import TableDataset
-
-_SETTINGS = {field.name for field in fields(Settings)}
+def starting(seed: int, name: str) -> AbstractContextManager[None]:
+    """Inside it, new weights depend on the seed and the name alone."""
+    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
+    return seeded(int.from_bytes(digest[:7], "little"))
 
 
 def dataset_samples(config: Config, client: str) -> Samples:
@@ -154,10 +163,11 @@ def table_samples(config: Config, table: "TableDataset") -> Samples:
 def with_backbone(config: Config, samples: Samples, dry: bool = False) -> BackboneDataset:
     """The tokenizer and the files' text are gone by now, so they and the weights never add up."""
     client, section = samples.party, vars(config.client(samples.party))
+    method = config.method or ""
     settings = Settings(
         **{key: value for key, value in section.items() if key in _SETTINGS and value is not None},
         micro_batch=config.train.micro_batch,
-        backpropagated=config.method is not None and method_class(config.method).backpropagates,
+        backpropagated=method in OPEN_METHODS and issubclass(method_class(method), FirstOrder),
     )
     shape, device = samples.values.shape[1:], party_device(config, client)
     return_free_memory()
@@ -167,7 +177,7 @@ def with_backbone(config: Config, samples: Samples, dry: bool = False) -> Backbo
     return BackboneDataset(samples, backbone, config.model.components, _cache_dir(config), dry)
 
 
-def effort(config: Config, client: str) -> BackboneOptions:
+def backbone_options(config: Config, client: str) -> BackboneOptions:
     train = config.train
     return BackboneOptions(
         directions=train.backbone_directions or train.directions or 1,

@@ -1,6 +1,7 @@
 """Looking at the data and the plan without training, and so without spending any budget."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -8,35 +9,33 @@ import numpy as np
 from dpzv.config import SERVER, Config
 from dpzv.data import encoding
 from dpzv.data.dataset import MAIN, PartyDataset, Preprocessing
+from dpzv.runs import results
 from dpzv.runs.budget import require_room
-from dpzv.runs.usage import party_device
+from dpzv.runs.results import Findings, PartyFindings
 from dpzv.transport.codec import Traffic
 from dpzv.transport.grpc_client import run_client
 from dpzv.transport.memory import exchange
 from dpzv.vertical import serve
 from dpzv.vertical.backbones import BackboneDataset
-from dpzv.vertical.client import make_client
+from dpzv.vertical.client import Client
 from dpzv.vertical.deployment import Endpoint, require_client, require_clients
 from dpzv.vertical.inputs import InMemoryInputs, open_client, open_server
-from dpzv.vertical.open.client import Client
-from dpzv.vertical.open.guarantee import guarantee, measurements, reveals_columns
-from dpzv.vertical.open.head import build_head
-from dpzv.vertical.open.spec import EncoderInfo, TrainingSpec
-from dpzv.vertical.planning import Server
+from dpzv.vertical.planning import Planner
+from dpzv.vertical.result import disclosure
+from dpzv.vertical.spec import TrainingSpec, protocol_of
 
 
-def check_all(config: Config, supplied: InMemoryInputs) -> dict[str, Any]:
+def check_all(config: Config, supplied: InMemoryInputs) -> Findings:
     """Every party in this process, up to the point where training would start."""
-    server = _checking_server(config, supplied, local=True)
-    clients = [make_client(config, n, supplied, True, None, dry=True) for n in config.client_names]
+    server = _planner(config, supplied, local=True)
+    clients = [Client(config, name, None, supplied, True) for name in config.client_names]
     exchange(server, clients, Traffic())
-    findings = _server_findings(config, supplied, server)
-    for client in clients:
-        findings["parties"] |= _client_findings(client)["parties"]
-    return findings
+    findings = _server_findings(server)
+    own = {client.name: _client_part(client) for client in clients}
+    return findings.model_copy(update={"parties": findings.parties | own})
 
 
-def check_alone(config: Config, party: str) -> dict[str, Any]:
+def check_alone(config: Config, party: str) -> Findings:
     """One party's own file. Without the others there is no overlap and no plan."""
     if party == SERVER:
         dataset = open_server(config, InMemoryInputs())[0]
@@ -48,88 +47,82 @@ def check_alone(config: Config, party: str) -> dict[str, Any]:
     dataset.encode(preprocessing, np.arange(len(dataset.keys)))
     for notice in dataset.notices:
         logging.getLogger(f"dpzv.{party}").warning("%s", notice)
-    return {"parties": {party: _columns(dataset, preprocessing)}}
+    return Findings(parties={party: PartyFindings(**_columns(dataset, preprocessing))})
 
 
-def check_as_server(config: Config, endpoint: Endpoint) -> dict[str, Any]:
-    server = _checking_server(config, InMemoryInputs(), local=False)
+def check_as_server(config: Config, endpoint: Endpoint) -> Findings:
+    server = _planner(config, InMemoryInputs(), local=False)
     names = config.client_names
-    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as listener:
-        serve.wait_for_clients(listener, server, config.network.timeout)
-    return _server_findings(config, InMemoryInputs(), server)
+    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as link:
+        serve.wait_for_clients(link, server, config.network.timeout)
+    return _server_findings(server)
 
 
-def check_as_client(config: Config, name: str, endpoint: Endpoint) -> dict[str, Any]:
+def check_as_client(config: Config, name: str, endpoint: Endpoint) -> Findings:
     require_client(config, name)
-    client = make_client(config, name, InMemoryInputs(), False, None, dry=True)
-    timeout = config.network.timeout
-    run_client(
-        client, endpoint.address, endpoint.identity, timeout, False, lambda: bool(client.enrolment)
-    )
-    return _client_findings(client)
+    client, timeout = Client(config, name, None, InMemoryInputs(), False), config.network.timeout
+    run_client(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
+    assert client.manifest is not None
+    agreed = _plan(client.manifest.terms, {name: client.manifest.offer})
+    return Findings(**agreed, parties={name: _client_part(client)})
 
 
-def _checking_server(config: Config, supplied: InMemoryInputs, local: bool) -> Server:
+def _planner(config: Config, supplied: InMemoryInputs, local: bool) -> Planner:
     require_clients(config)
     require_room(config)
-    party_device(config, SERVER)
-    return Server(config, *open_server(config, supplied), local, begin=None)
+    return Planner(config, supplied, local)
 
 
-def _server_findings(config: Config, supplied: InMemoryInputs, server: Server) -> dict[str, Any]:
-    setup, aligned = server.setup, server.aligned
-    assert setup is not None
-    assert aligned is not None
-    build_head(setup, supplied.head(config), party_device(config, SERVER))
-    parties = {SERVER: _columns(server.dataset, aligned.alignment.preprocessing)}
-    for name, offer in setup.offers.items():
-        parties[name] = {"rows": aligned.alignment.held[name]} | _uploads(setup.terms, name, offer)
-    statement = guarantee(setup, setup.terms.plan.epsilon, server.labels.classes_stated)
-    return _plan(setup.terms) | {
-        "parties": parties,
-        "statement": statement,
-        "task": setup.task.model_dump(),
-    }
+def _server_findings(server: Planner) -> Findings:
+    assert server.spec is not None
+    assert server.aligned is not None
+    spec, alignment = server.spec, server.aligned.alignment
+    parties = {SERVER: PartyFindings(**_columns(server.dataset, alignment.preprocessing))}
+    for name, offer in spec.offers.items():
+        parties[name] = PartyFindings(
+            rows=alignment.held[name], **spec.terms.disclosure(name, offer)
+        )
+    return Findings(
+        **_plan(spec.terms, spec.offers),
+        parties=parties,
+        statement=spec.statement(server.labels.classes_stated),
+        task=results.Task.of(spec.task),
+    )
 
 
-def _client_findings(client: Client) -> dict[str, Any]:
-    enrolment = client.enrolment
-    assert enrolment is not None
-    own = _columns(client.dataset, enrolment.preprocessing)
-    own |= _uploads(enrolment.terms, client.name, enrolment.offer)
-    return _plan(enrolment.terms) | {"parties": {client.name: own}}
+def _client_part(client: Client) -> PartyFindings:
+    manifest = client.manifest
+    assert manifest is not None
+    shown = manifest.terms.disclosure(client.name, manifest.offer)
+    return PartyFindings(**_columns(client.dataset, manifest.preprocessing), **shown)
 
 
-def _plan(terms: TrainingSpec) -> dict[str, Any]:
-    events = [event.model_dump() for event in terms.plan.privacy.events()]
-    return {
+def _plan(terms: TrainingSpec, offers: Mapping[str, Any]) -> dict[str, Any]:
+    fields, events = terms.findings(), [results.Event.of(e) for e in terms.privacy.events()]
+    return fields | {
+        "protocol": protocol_of(terms.method),
         "method": terms.method,
-        "rows": terms.counts.model_dump(),
-        "plan": terms.plan.model_dump() | {"directions": terms.directions, "events": events},
+        "rows": results.Rows.of(terms.counts),
+        "plan": results.PlanFindings(**fields["plan"], events=events),
+        "privacy": disclosure(terms, offers),
     }
 
 
 def _columns(dataset: PartyDataset, preprocessing: Preprocessing) -> dict[str, Any]:
-    columns: list[dict[str, Any]] = [
-        {
-            "name": code.name,
-            "type": code.kind,
-            "features": encoding.width(code),
-            "stated": code.stated,
-            "dropped_because": code.reason or None,
-        }
+    columns = [
+        results.Column(
+            name=code.name,
+            type=code.kind,
+            features=encoding.width(code),
+            stated=code.stated,
+            dropped_because=code.reason or None,
+        )
         for code in preprocessing.columns
     ]
     if isinstance(dataset, BackboneDataset) and dataset.text_names:
-        text = {"name": ", ".join(dataset.text_names), "type": "text", "stated": False}
-        columns.insert(0, text | {"features": dataset.backbone.width, "dropped_because": None})
+        name, width = ", ".join(dataset.text_names), dataset.backbone.width
+        text = results.Column(
+            name=name, type="text", features=width, stated=False, dropped_because=None
+        )
+        columns.insert(0, text)
     return {"rows": len(dataset.keys), "columns": columns, "notices": dataset.notices}
-
-
-def _uploads(terms: TrainingSpec, client: str, offer: EncoderInfo) -> dict[str, Any]:
-    return {
-        "width": offer.width,
-        "columns_used": offer.columns,
-        "measurements": measurements(terms, client, offer),
-        "uploads_reveal_columns": reveals_columns(terms, client, offer),
-    }

@@ -1,188 +1,175 @@
-"""A client with its folder: checkpoints, resuming, and the finished encoder."""
+"""A client under any protocol: it greets, matches its IDs, agrees the plan, and keeps its files."""
 
 import logging
-import math
-import zlib
-from contextlib import ExitStack, closing
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
-from torch import Tensor
-
-from dpzv import storage
 from dpzv.config import Config
-from dpzv.data.dataset import PartyDataset
+from dpzv.config.settings import lasting_settings, shared_settings
+from dpzv.data.dataset import PartyDataset, Rows
+from dpzv.data.split import Counts
 from dpzv.errors import InputError
-from dpzv.models.deep import tuned_state
-from dpzv.privacy.randomness import SecretRandom
-from dpzv.privacy.releases import Releases
-from dpzv.runs.directory import CHECKPOINT_FILE, DONE_FILE, Folder, PartyFiles
-from dpzv.runs.progress import CheckpointTimer
-from dpzv.runs.usage import Usage, measure_usage, party_device
-from dpzv.vertical.backbones import BackboneDataset, effort
+from dpzv.runs.directory import DONE_FILE, ROWS_FILE, CheckpointStore, Folder, PartyFiles
+from dpzv.runs.progress import Progress, ignore
+from dpzv.runs.usage import party_device
+from dpzv.transport import messages
+from dpzv.transport.messages import Conversation, Message, ProtocolError
+from dpzv.vertical.handshake import Hello, Welcome, greet
 from dpzv.vertical.inputs import InMemoryInputs, open_client
-from dpzv.vertical.open.client import Client, ClientManifest, Journal, Training
-from dpzv.vertical.open.encoder import EncoderSpec
-from dpzv.vertical.open.upload_noise import UploadNoise, UploadPlan, plan_uploads
-
-ENCODER_FILE = "encoder.safetensors"
-APPLIED_FILE = "applied.log"
+from dpzv.vertical.matching import send_keys
+from dpzv.vertical.protocol import ENCODER_FILE, client_side
+from dpzv.vertical.spec import ClientManifest, protocol_of
 
 
-def make_client(
-    config: Config,
-    name: str,
-    supplied: InMemoryInputs,
-    local: bool,
-    journal: Journal | None,
-    dry: bool = False,
-) -> Client:
-    device = party_device(config, name)
-    dataset = open_client(config, name, supplied, dry)
-    spec = encoder_spec(config, name, supplied, dataset)
-    return Client(config, dataset, spec, device, local, journal)
+class Client:
+    """Without a `folder` it only checks, and stops once the terms are known.
+
+    Leaving its `with` block, for whatever reason, writes a last checkpoint.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        name: str,
+        folder: Folder | None,
+        supplied: InMemoryInputs,
+        local: bool,
+        report: Callable[[Progress], None] = ignore,
+        dataset: PartyDataset | None = None,
+    ) -> None:
+        self.name = name
+        self.manifest: ClientManifest | None = None
+        self.done = folder is not None and (folder.path / DONE_FILE).exists()
+        self._config, self._folder, self._local = config, folder, local
+        self._log = logging.getLogger(f"dpzv.{name}")
+        record = folder and folder.record(lasting_settings(config, name))
+        party_device(config, name)  # a missing GPU shows before the data is read
+        self.dataset = dataset or open_client(config, name, supplied, dry=folder is None)
+        self.side = client_side(config.protocol)(config, self.dataset, supplied, local, report)
+        if folder and record:
+            self._resume(folder, record)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.side.close(self.done)
+
+    def limit(self, kind: str) -> int:
+        if kind in messages.ID_KINDS:
+            return messages.id_answer_limit(kind, self.dataset.keys)
+        return self.side.limit(kind) if self.manifest and self._folder else 0
+
+    def converse(self) -> Conversation:
+        """From the greeting on. After a lost link it is called anew."""
+        hello = Hello(
+            purpose="train" if self._folder else "check",
+            settings=shared_settings(self._config, self.name, self._local),
+            run=self.manifest.terms.run if self.manifest and self._folder else None,
+        )
+        welcome = yield from greet(hello)
+        if hello.run is None:
+            yield from self._join(welcome)
+        if self._folder is not None:
+            yield from self.side.converse(welcome)
+            self._folder.write_json(DONE_FILE, {})
+        self.done = True
+        yield Message(messages.BYE)
+
+    def _join(self, welcome: Welcome) -> Conversation:
+        dataset = self.dataset
+        if not welcome.matched:
+            yield from send_keys(dataset.keys, self._config.matches_privately(self._local))
+        answer = yield Message(messages.ROWS)
+        keys, counts = answer.keys(), answer.parse(Counts)
+        if len(keys) != counts.total or not counts.train:
+            raise ProtocolError("the server's counts of rows do not fit the IDs that it sent")
+        rows = dataset.locate(keys)
+        if (rows < 0).any():
+            raise InputError(
+                f"client {self.name!r} lacks rows that the server has matched with it. If its file "
+                "changed, restore it, or start the server anew."
+            )
+        self._log.info("%s of its %s rows are common to all", len(rows), len(dataset.keys))
+
+        dataset.expect(rows)
+        preprocessing = dataset.fit(rows[: counts.train])
+        matrix = dataset.encode(preprocessing, rows)
+        for notice in dataset.notices:
+            self._log.warning("%s", notice)
+        if not matrix.shape[1]:
+            raise InputError(f"client {self.name!r} has no usable column besides its ID")
+
+        offer = self.side.make_offer(matrix, preprocessing, counts)
+        answer = yield Message(messages.OFFER, fields=offer.model_dump())
+        if protocol_of(str(answer.fields.get("method"))) != self._config.protocol:
+            raise InputError(
+                f"the server's terms are not for the {self._config.protocol} protocol, which the "
+                f"config of client {self.name!r} names. Nothing about any row was sent."
+            )
+        manifest = ClientManifest(
+            terms=self.side.accept(answer, counts),
+            offer=offer,
+            preprocessing=preprocessing,
+            digest=dataset.digest(preprocessing, rows),
+        )
+        if self._folder is not None:
+            record = self.side.new_record(manifest, matrix)
+            dataset.release()
+            with self._folder.starting(lasting_settings(self._config, self.name), record):
+                self._folder.write_json(ROWS_FILE, {"keys": keys})
+                self.side.open(record, matrix, CheckpointStore(self._folder), new=True)
+        self.manifest = manifest
+
+    def _resume(self, folder: Folder, record: Mapping[str, Any]) -> None:
+        manifest = read_manifest(record)
+        matrix = self.dataset.encode(manifest.preprocessing, _rows(folder, manifest, self.dataset))
+        self.dataset.release()
+        self.side.open(record, matrix, CheckpointStore(folder), new=False)
+        self.manifest = manifest
+        if self.done:
+            _require_encoder(folder)
 
 
-def encoder_spec(
-    config: Config, name: str, supplied: InMemoryInputs, dataset: PartyDataset | None = None
-) -> EncoderSpec:
-    width, tuned = config.client(name).embedding_dim, None
-    if isinstance(dataset, BackboneDataset) and dataset.tuned:
-        if name in supplied.modules:
-            raise InputError(f'modules: client {name!r} takes a module only with tune = "head"')
-        tuned = dataset.backbone, effort(config, name)
-    return EncoderSpec(name, supplied.encoder(config, name), width, config.seed, tuned)
+def read_manifest(record: Mapping[str, Any]) -> ClientManifest:
+    """From a client's `run.json`."""
+    stored = record["enrolment"]
+    return client_side(protocol_of(stored["terms"]["method"])).manifest_type.model_validate(stored)
 
 
-def open_upload_noise(
-    folder: Path,
-    plan: UploadPlan,
-    enrolment: ClientManifest,
-    insecure_seed: int | None,
-    create: bool,
-) -> UploadNoise:
-    if create:
-        Releases.create(folder, enrolment.terms.run, plan.limits)
-    releases = Releases(folder, enrolment.terms.run, plan.limits)
-    random = SecretRandom(insecure_seed, folder.name)
-    return UploadNoise(plan, enrolment.terms, enrolment.offer.features, releases, random)
-
-
-def require_same_run(folder: PartyFiles, enrolment: ClientManifest, run: str) -> None:
-    if enrolment.terms.run != run:
+def require_same_run(files: PartyFiles, manifest: ClientManifest, run: str) -> None:
+    if manifest.terms.run != run:
         raise InputError(
-            f"{folder.path} belongs to another run than the server's folder beside it. Restore "
+            f"{files.path} belongs to another run than the server's folder beside it. Restore "
             "this run's own folder."
         )
 
 
-def require_encoder(folder: PartyFiles) -> None:
-    if not (folder.path / ENCODER_FILE).exists():
+def require_intact(config: Config, folder: Folder, supplied: InMemoryInputs, run: str) -> None:
+    """A finished client's files and data must be what they were in the server's `run`."""
+    if (record := folder.record(lasting_settings(config, folder.party))) is None:
+        raise InputError(f"this run has finished, but the files in {folder.path} are missing")
+    manifest = read_manifest(record)
+    require_same_run(folder, manifest, run)
+    _require_encoder(folder)
+    _rows(folder, manifest, open_client(config, folder.party, supplied, dry=True))
+
+
+def _rows(files: PartyFiles, manifest: ClientManifest, dataset: PartyDataset) -> Rows:
+    """Where a stored run's rows are in `dataset`. Any other data than the run's is refused."""
+    rows = dataset.locate(files.read_json(ROWS_FILE)["keys"])
+    if (rows < 0).any() or dataset.digest(manifest.preprocessing, rows) != manifest.digest:
         raise InputError(
-            f"client {folder.party!r} has finished, but {folder.path / ENCODER_FILE} is missing. "
+            f"the data of client {files.party!r} is not what this run began with. Restore the "
+            "file, or start a new run."
+        )
+    return rows
+
+
+def _require_encoder(files: PartyFiles) -> None:
+    if not (files.path / ENCODER_FILE).exists():
+        raise InputError(
+            f"client {files.party!r} has finished, but {files.path / ENCODER_FILE} is missing. "
             "Restore it."
         )
-    folder.tensor_fields(ENCODER_FILE)
-
-
-class ClientRun:
-    """Leaving its `with` block, for whatever reason, writes a last checkpoint."""
-
-    def __init__(
-        self, config: Config, folder: Folder, supplied: InMemoryInputs, local: bool
-    ) -> None:
-        self.done = (folder.path / DONE_FILE).exists()
-        self._config = config
-        self._folder = folder
-        self._own_module = folder.party in supplied.modules
-        self._files = ExitStack()
-        self._applied: storage.Lines | None = None
-        self._timer = CheckpointTimer()
-        self._log = logging.getLogger(f"dpzv.{folder.party}")
-        stored = folder.stored(config)
-        self.client = make_client(config, folder.party, supplied, local, self)
-        if stored is not None:
-            record, keys = stored
-            training = self.client.resume(ClientManifest.model_validate(record["enrolment"]), keys)
-            plan = UploadPlan.model_validate(record["upload"]) if record["upload"] else None
-            self._open(training, plan, create=False)
-            self._restore(training)
-            if self.done:
-                require_encoder(folder)
-
-    def __enter__(self) -> "ClientRun":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        with self._files:
-            training = self.client.training
-            if training and self._applied and training.consistent and not self.done:
-                self._checkpoint(training)
-
-    def begin(self, training: Training, keys: list[str]) -> None:
-        upload, plan = self._config.upload, None
-        if math.isfinite(upload.epsilon):
-            plan = plan_uploads(training.terms, training.enrolment.offer, **upload.model_dump())
-        record = {
-            "enrolment": training.enrolment.model_dump(),
-            "upload": plan and plan.model_dump(),
-            "own_module": self._own_module,
-        }
-        with self._folder.beginning(self._config, record, keys):
-            self._open(training, plan, create=True)
-            self._checkpoint(training)
-
-    def stepped(self, training: Training, reply: Tensor | None) -> None:
-        assert self._applied is not None
-        seen = "skipped" if reply is None else f"{zlib.crc32(reply.numpy().tobytes()):08x}"
-        self._applied.write(f"{training.step - 1} {seen}")
-        if self._timer.due:
-            self._checkpoint(training)
-            self._log.info("step %s of %s", training.step, training.terms.plan.schedule.steps)
-
-    def trained(self, training: Training) -> Usage:
-        self._checkpoint(training)
-        self._folder.write_tensors(ENCODER_FILE, tuned_state(training.encoder))
-        usage = measure_usage(training.features.device)
-        if training.noise is None:
-            return usage
-        # Memory depends on the rows, and no noise covers it. The protocol needs a number.
-        usage = usage.model_copy(update={"peak_memory_bytes": 0, "peak_cuda_bytes": None})
-        if self._config.privacy.insecure_noise_seed is not None:
-            return usage
-        plan = training.noise.plan
-        return usage.model_copy(update={"upload_epsilon": plan.epsilon, "upload_delta": plan.delta})
-
-    def finished(self) -> None:
-        self._folder.write_json(DONE_FILE, {})
-        self.done = True
-
-    def _open(self, training: Training, plan: UploadPlan | None, create: bool) -> None:
-        folder, seed = self._folder.path, self._config.privacy.insecure_noise_seed
-        if plan is not None:
-            training.noise = open_upload_noise(folder, plan, training.enrolment, seed, create)
-            self._files.callback(training.noise.releases.close)
-        if create:
-            header = b"dpzv applied %d\n" % storage.FORMAT_VERSION
-            storage.write_bytes(folder / APPLIED_FILE, header)
-        self._applied = self._files.enter_context(closing(storage.Lines(folder / APPLIED_FILE)))
-
-    def _checkpoint(self, training: Training) -> None:
-        fields = {"step": training.step}
-        if training.descent is not None:
-            fields["updates"] = training.descent.count
-        with self._timer.saving():
-            self._folder.write_tensors(CHECKPOINT_FILE, _state(training), fields)
-
-    def _restore(self, training: Training) -> None:
-        fields = self._folder.load_tensors_into(CHECKPOINT_FILE, _state(training))
-        if training.descent is not None:
-            training.descent.count = fields["updates"]
-        training.step = fields["step"]
-        self._log.info("resuming at step %s", training.step)
-
-
-def _state(training: Training) -> dict[str, Tensor]:
-    tensors = {f"encoder.{name}": t for name, t in tuned_state(training.encoder).items()}
-    if training.descent is not None:
-        tensors |= {f"descent.{name}": t for name, t in training.descent.state.items()}
-    return tensors
+    files.tensor_fields(ENCODER_FILE)

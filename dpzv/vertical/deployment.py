@@ -4,13 +4,15 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from dpzv.config import SERVER, Config
+from dpzv.config.settings import lasting_settings
 from dpzv.errors import InputError
 from dpzv.runs.directory import Folder
+from dpzv.runs.lifecycle import Run
 from dpzv.runs.process import thread_share
 from dpzv.runs.progress import Progress, ignore
+from dpzv.runs.results import VerticalResult
 from dpzv.transport.channel import Address
 from dpzv.transport.tls import Identity
 
@@ -32,38 +34,35 @@ def serve(
     report: Callable[[Progress], None] = ignore,
     announce: Callable[[Address], None] = lambda address: None,
     watch: Callable[[], None] = lambda: None,
-) -> dict[str, Any]:
+) -> VerticalResult:
     """Run the server to the end, and return `result.json`. `announce` gets the bound address.
 
     `watch` is called often while clients are awaited, and may end the run by raising.
     """
     require_clients(config)
-    with Folder(out, SERVER, resume) as folder:  # first, so that an early crash can be resumed
-        from dpzv.vertical import serve as hosting
-        from dpzv.vertical.finished import finished_result
+    with open_run(config, out, resume) as run:  # first, so that an early crash can be resumed
         from dpzv.vertical.inputs import InMemoryInputs
-        from dpzv.vertical.server import ServerRun
+        from dpzv.vertical.serve import drain, listening, wait_for_clients
+        from dpzv.vertical.server import Server, finished_result
 
-        if (result := finished_result(config, folder, InMemoryInputs())) is not None:
+        if (result := finished_result(config, run, InMemoryInputs())) is not None:
             return result
         set_threads(config, SERVER, endpoint.address.is_loopback)
         names, timeout = config.client_names, config.network.timeout
         with (
-            ServerRun(config, folder, InMemoryInputs(), local, report) as run,
-            hosting.listening(
-                run, names, run.traffic, endpoint.address, endpoint.identity
-            ) as listener,
+            Server(config, run, InMemoryInputs(), local, report) as server,
+            listening(server, names, server.traffic, endpoint.address, endpoint.identity) as link,
         ):
 
             def tick() -> None:
                 watch()
-                run.tick()
+                server.tick()
 
-            announce(listener.address)
-            hosting.wait_for_clients(listener, run.server, timeout, tick, run.server.go_on_without)
-            hosting.drain(run.staying, timeout)
-            listener.stop()  # how long the refit takes depends on the labels
-            return run.finish()
+            announce(link.address)
+            wait_for_clients(link, server, timeout, tick, server.go_on_without)
+            drain(server.staying, timeout)
+            link.stop()  # how long the refit takes depends on the labels
+            return server.finish()
 
 
 def join(
@@ -73,25 +72,28 @@ def join(
     endpoint: Endpoint | Callable[[], Endpoint],
     resume: bool,
     local: bool = False,
+    report: Callable[[Progress], None] = ignore,
 ) -> None:
     """Run a client to the end. A callable `endpoint` is asked once the client's data is loaded."""
     require_client(config, name)
     with Folder(out, name, resume) as folder:
         from dpzv.transport.grpc_client import run_client
-        from dpzv.vertical.client import ClientRun
+        from dpzv.vertical.client import Client
         from dpzv.vertical.inputs import InMemoryInputs
 
         set_threads(config, name, callable(endpoint) or endpoint.address.is_loopback)
-        with ClientRun(config, folder, InMemoryInputs(), local) as run:
-            if not run.done:
-                where, timeout = (
-                    endpoint() if callable(endpoint) else endpoint,
-                    config.network.timeout,
-                )
+        with Client(config, name, folder, InMemoryInputs(), local, report) as client:
+            if not client.done:
+                where = endpoint() if callable(endpoint) else endpoint
+                timeout = config.network.timeout
                 run_client(
-                    run.client, where.address, where.identity, timeout, resume, lambda: run.done
+                    client, where.address, where.identity, timeout, resume, lambda: client.done
                 )
     logging.getLogger(f"dpzv.{name}").info("finished; the encoder is in %s", folder.path)
+
+
+def open_run(config: Config, out: Path, resume: bool) -> Run:
+    return Run(config, lasting_settings(config, SERVER), out, resume)
 
 
 def require_clients(config: Config) -> None:

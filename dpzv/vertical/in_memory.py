@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
-from dpzv.config import SERVER, Config
+from dpzv.config import Config
 from dpzv.runs.directory import Folder
 from dpzv.runs.progress import Progress, ignore
+from dpzv.runs.results import VerticalResult
 from dpzv.transport.memory import exchange
-from dpzv.vertical.client import ClientRun
+from dpzv.vertical.client import Client
+from dpzv.vertical.deployment import open_run
 from dpzv.vertical.inputs import InMemoryInputs
-from dpzv.vertical.open.client import Client
-from dpzv.vertical.server import ServerRun
+from dpzv.vertical.server import Server
 
 
 @contextmanager
@@ -22,15 +22,15 @@ def open_parties(
     resume: bool = False,
     report: Callable[[Progress], None] = ignore,
     supplied: InMemoryInputs | None = None,
-) -> Iterator[tuple[ServerRun, list[Client]]]:
+) -> Iterator[tuple[Server, list[Client]]]:
     supplied = supplied or InMemoryInputs()
     with ExitStack() as stack:
-        folder = stack.enter_context(Folder(out, SERVER, resume))
-        server = stack.enter_context(ServerRun(config, folder, supplied, True, report))
+        run = stack.enter_context(open_run(config, out, resume))
+        server = stack.enter_context(Server(config, run, supplied, True, report))
         clients = []
         for name in config.client_names:
             folder = stack.enter_context(Folder(out, name, resume))
-            clients.append(stack.enter_context(ClientRun(config, folder, supplied, True)).client)
+            clients.append(stack.enter_context(Client(config, name, folder, supplied, True)))
         yield server, clients
 
 
@@ -40,7 +40,7 @@ def run_locally(
     resume: bool,
     report: Callable[[Progress], None],
     supplied: InMemoryInputs | None = None,
-) -> dict[str, Any]:
+) -> VerticalResult:
     with open_parties(config, out, resume, report, supplied) as (server, clients):
         exchange(server, clients, server.traffic, server.tick)
         return server.finish()

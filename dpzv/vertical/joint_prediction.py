@@ -1,10 +1,17 @@
-"""Joint prediction: each client embeds the new rows, and only the server gets the scores."""
+"""Prediction over gRPC: each client describes the new rows, and only the server gets the scores."""
 
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 
 from torch import Tensor
 
+from dpzv.config import SERVER, Config
+from dpzv.config.settings import matching_setting
 from dpzv.errors import InputError
+from dpzv.transport.codec import Traffic
+from dpzv.transport.grpc_client import run_client
 from dpzv.transport.messages import (
     BYE,
     PREDICT,
@@ -15,24 +22,65 @@ from dpzv.transport.messages import (
     id_answer_limit,
     key_tensors,
 )
+from dpzv.vertical import serve
+from dpzv.vertical.deployment import Endpoint, require_client
 from dpzv.vertical.handshake import Handshake, Hello, greet
-from dpzv.vertical.matching import Matching, OverlapError, send_keys, suspicions
+from dpzv.vertical.inputs import InMemoryInputs
+from dpzv.vertical.matching import Matching, OverlapError, examples, send_keys, suspicions
+from dpzv.vertical.prediction import (
+    NAMED_IDS,
+    FinishedClient,
+    FinishedServer,
+    Scored,
+    missing_at,
+    read_new_rows,
+)
+from dpzv.vertical.spec import ServerSpec
+
+
+def predict_as_server(
+    config: Config, out: Path, file: Path, head: str, endpoint: Endpoint
+) -> Scored:
+    finished = FinishedServer(config, out, head, InMemoryInputs())
+    table = read_new_rows(SERVER, config.server, file)
+    own = finished.own_features(table, table.keys)  # before a client spends a round on them
+    matching = Matching(table.keys, config.matches_privately(False))
+    server = PredictionServer(finished.spec, matching_setting(config, False), matching)
+    names, timeout = server.clients, config.network.timeout
+    with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as link:
+        serve.wait_for_clients(link, server, timeout)
+        serve.drain(lambda: [name for name in names if name not in server.left], timeout)
+    own, missing = own[table.locate(server.keys)], missing_at(table.keys, matching.overlaps)
+    return finished.score([table], server.keys, own, server.uploads, missing)
+
+
+def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint: Endpoint) -> None:
+    require_client(config, name)
+    table = read_new_rows(name, config.client(name), file)
+    with ExitStack() as stack:
+        finished = FinishedClient(config, out, table, InMemoryInputs(), stack)
+        client, timeout = PredictionClient(config, finished, table.keys), config.network.timeout
+        run_client(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
+    common, log = set(client.common), logging.getLogger(f"dpzv.{name}")
+    log.info("%s rows were scored; only the server has the scores", len(common))
+    if unscored := [key for key in table.keys if key not in common]:
+        named = examples(unscored, NAMED_IDS)
+        log.warning(
+            "%s rows were not scored, as another party lacks them: %s", len(unscored), named
+        )
 
 
 class PredictionServer(Handshake):
-    def __init__(
-        self, run: str, widths: Mapping[str, int], settings: Mapping[str, str], matching: Matching
-    ) -> None:
-        super().__init__("predict", dict.fromkeys(widths, settings), matching)
-        self.run = run
+    def __init__(self, spec: ServerSpec, settings: Mapping[str, str], matching: Matching) -> None:
+        super().__init__("predict", dict.fromkeys(spec.offers, settings), matching)
+        self.run = spec.terms.run
         self.keys: list[str] = []
-        self.overlaps = matching.overlaps
-        self.embeddings: dict[str, Tensor] = {}
-        self._widths = widths
+        self.uploads: dict[str, Tensor] = {}
+        self._spec = spec
         self._places: list[int] = []
 
     def awaited(self) -> Sequence[str]:
-        return [name for name in self.clients if name not in self.embeddings]
+        return [name for name in self.clients if name not in self.uploads]
 
     def _settle(self, matching: Matching) -> Message:
         self.keys = matching.common()
@@ -44,49 +92,41 @@ class PredictionServer(Handshake):
         return Message(ROWS, tensors=key_tensors(list(places)))
 
     def _entries(self, client: str, kind: str) -> int:
-        return len(self.keys) * self._widths[client] if kind == PREDICT else 0
+        return self._spec.upload_limit(client, len(self.keys)) if kind == PREDICT else 0
 
     def _serve(self, client: str, message: Message) -> Message:
         if message.kind != PREDICT:
             raise ProtocolError("this server only predicts")
-        shape = len(self.keys), self._widths[client]
-        self.embeddings[client] = message.floats("embeddings", shape)[self._places]
+        self.uploads[client] = self._spec.unpack(client, message, len(self.keys))[self._places]
         return Message(PREDICT)
 
 
 class PredictionClient:
-    """`embed` gives the embeddings of some of `keys`. A broken link does not repeat it."""
+    """A broken link does not make it release its rows again."""
 
-    def __init__(
-        self,
-        name: str,
-        hello: Hello,
-        keys: Sequence[str],
-        private_matching: bool,
-        embed: Callable[[list[str]], Tensor],
-    ) -> None:
-        self.name = name
+    def __init__(self, config: Config, finished: FinishedClient, keys: Sequence[str]) -> None:
+        self.name = finished.name
         self.common: list[str] = []
         self.done = False
-        self._hello = hello
-        self._keys = keys
-        self._private_matching = private_matching
-        self._embed = embed
-        self._embeddings: Tensor | None = None
+        self._config, self._finished, self._keys = config, finished, keys
+        self._upload: Tensor | None = None
 
     def limit(self, kind: str) -> int:
         return id_answer_limit(kind, self._keys)
 
     def converse(self) -> Conversation:
-        if not (yield from greet(self._hello)).matched:
-            yield from send_keys(self._keys, self._private_matching)
+        finished, terms = self._finished, self._finished.manifest.terms
+        settings = matching_setting(self._config, False)
+        welcome = yield from greet(Hello(purpose="predict", settings=settings, run=terms.run))
+        if not welcome.matched:
+            yield from send_keys(self._keys, self._config.matches_privately(False))
         common = (yield Message(ROWS)).keys()
         if not common:
-            raise ProtocolError("the server has matched no rows, and still asks for embeddings")
+            raise ProtocolError("the server has matched no rows, and still asks about them")
         if not set(self._keys).issuperset(common):
             raise InputError(f"client {self.name!r} lacks rows that the server has matched with it")
-        if self._embeddings is None or common != self.common:
-            self.common, self._embeddings = common, self._embed(common)
-        yield Message(PREDICT, tensors={"embeddings": self._embeddings})
+        if self._upload is None or common != self.common:
+            self.common, self._upload = common, finished.release(finished.compute(common))
+        yield Message(PREDICT, tensors=terms.pack(self._upload))
         self.done = True
         yield Message(BYE)

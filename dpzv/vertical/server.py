@@ -1,39 +1,36 @@
-"""The server with its folder: the ledger, checkpoints, metrics and resuming."""
+"""The server of a training run under any protocol: its ledger, checkpoints, metrics and result."""
 
-import dataclasses
-import json
 import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self
 
-import torch
+from torch import nn
 
-from dpzv import storage
-from dpzv.config import SERVER, Config
-from dpzv.config.loading import to_toml
+from dpzv.config import Config
 from dpzv.data.dataset import Labels, PartyDataset
 from dpzv.errors import InputError
 from dpzv.models import metrics
 from dpzv.models.refit import apply_in_chunks
 from dpzv.privacy import accounting
-from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
-from dpzv.runs.budget import lifetime_account, require_apart, require_room
-from dpzv.runs.directory import CHECKPOINT_FILE, CONFIG_FILE, METRICS_FILE, Folder
-from dpzv.runs.progress import CheckpointTimer, Progress
-from dpzv.runs.usage import party_device
+from dpzv.runs.budget import require_room
+from dpzv.runs.directory import RESULT_FILE, ROWS_FILE, CheckpointStore, Folder
+from dpzv.runs.lifecycle import Run
+from dpzv.runs.progress import Progress, ignore
+from dpzv.runs.results import VerticalResult
 from dpzv.transport.codec import Traffic
-from dpzv.transport.messages import BYE, FILL, FINAL, Message
+from dpzv.transport.messages import BYE, OFFER, Message, Refusal
 from dpzv.vertical import result
+from dpzv.vertical.caller_types import label_values
+from dpzv.vertical.client import require_intact
+from dpzv.vertical.handshake import Hello, Welcome
 from dpzv.vertical.inputs import InMemoryInputs, open_server
-from dpzv.vertical.open.head import build_head
-from dpzv.vertical.open.server import ClientState, Trainer
-from dpzv.vertical.open.spec import ServerSpec
-from dpzv.vertical.planning import Aligned, Alignment, Server, align
+from dpzv.vertical.planning import Planner, rows_message
+from dpzv.vertical.protocol import HEAD_FILE, REFIT_FILE, ServerSide, server_side
+from dpzv.vertical.spec import AlignedRows, Alignment, ServerSpec, protocol_of
 
 log = logging.getLogger("dpzv.server")
 
@@ -41,219 +38,238 @@ _PROGRESS_SECONDS = 0.5
 _LIVE_COARSENESS = 10.0  # the running ε is an upper bound that takes milliseconds
 
 
-class _Begun(NamedTuple):
-    setup: ServerSpec
-    aligned: Aligned
-    trainer: Trainer
-    metrics: storage.Lines
+class Server(Planner):
+    """Leaving its `with` block on a failure writes a last checkpoint."""
 
-
-def realign(
-    dataset: PartyDataset, labels: Labels, record: dict[str, Any], keys: list[str]
-) -> Aligned:
-    """The server's data as a stored run had it. Any other data is refused."""
-    aligned = align(dataset, labels, keys, Alignment.model_validate(record["alignment"]))
-    if aligned.digest != record["digest"]:
-        raise InputError(
-            "the server's data is not what this run began with: its labels, features or IDs "
-            "differ. Restore the file, or start a new run."
-        )
-    return aligned
-
-
-class ServerRun:
-    """Leaving its `with` block, for whatever reason, writes a last checkpoint."""
+    releases: Releases  # once `side` is set
 
     def __init__(
         self,
         config: Config,
-        folder: Folder,
+        run: Run,
         supplied: InMemoryInputs,
         local: bool,
-        report: Callable[[Progress], None],
+        report: Callable[[Progress], None] = ignore,
     ) -> None:
-        self.traffic = Traffic()
-        self._config = config
-        self._folder = folder
-        self._supplied = supplied
-        self._report = report
-        self._files = ExitStack()
-        self._begun: _Begun | None = None
-        self._started = self._reported = time.monotonic()
-        self._timer = CheckpointTimer()
-        stored = folder.stored(config)
-        if stored is None:
+        if run.record is None:
             require_room(config)
-        require_apart(config, folder.out)
-        self._device = party_device(config, SERVER)
-        self._dataset, self._labels, task = open_server(config, supplied)
-        self.server = Server(config, self._dataset, self._labels, task, local, self._begin)
-        if stored is not None:
-            with self._files:  # a refusal must leave no file locked
-                self._resume(*stored)
-                self._files = self._files.pop_all()
+        super().__init__(config, supplied, local, "train")
+        self.traffic = Traffic()
+        self.side: ServerSide | None = None  # once the plan is frozen
+        self._run, self._report = run, report
+        self._store = CheckpointStore(run.folder)
+        self._started = self._reported = time.monotonic()
+        if run.record is not None:
+            self._resume(run.record)
 
-    def __enter__(self) -> "ServerRun":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        with self._files:
-            if failure is not None:
-                self._checkpoint()
-
-    def limit(self, client: str, kind: str) -> int:
-        return self.server.limit(client, kind)
+        if failure is not None:
+            self._checkpoint()
 
     def handle(self, client: str, message: Message) -> Message | None:
-        answer = self.server.handle(client, message)
-        if answer is not None and self._begun is not None and message.kind in (FILL, FINAL, BYE):
-            # A client that has made its last upload leaves, so that upload must be on disk first.
-            seats = self._begun.trainer.seats
-            complete = {FILL: all(s.filled for s in seats.values()), BYE: not self.staying()}
-            if complete.get(message.kind, True):
+        answer = super().handle(client, message)
+        if self.side is not None:
+            while self.side.metrics:
+                self._log_metrics(self.side.metrics.pop(0))
+            if self.side.unsaved or (message.kind == BYE and not self.staying()):
                 self._checkpoint()
         return answer
 
+    def awaited(self) -> Sequence[str]:
+        if self.side is None:
+            return self.clients
+        return [name for name, c in self.side.clients.items() if not (c.finished or c.lost)]
+
     def staying(self) -> Sequence[str]:
         """The clients that may still need to hear that their work is done."""
-        seats = self._begun.trainer.seats if self._begun else {}
-        return [name for name, s in seats.items() if not s.lost and name not in self.server.left]
+        states = self.side.clients if self.side else {}
+        return [name for name, c in states.items() if not c.lost and name not in self.left]
+
+    def go_on_without(self, client: str) -> bool:
+        """Give up on a client, if the config allows it and the run can spare it."""
+        if self._config.network.on_lost == "stop" or self.side is None:
+            return False
+        states = self.side.clients
+        others = any(not state.lost for name, state in states.items() if name != client)
+        states[client].lost = others and self.side.can_spare(client)
+        return states[client].lost
 
     def tick(self) -> None:
-        if self._begun is None:
+        """Called often between messages."""
+        if self.side is None:
             return
-        if self._timer.due:
+        if self._store.due:
             self._checkpoint()
         if time.monotonic() - self._reported > _PROGRESS_SECONDS:
-            self._progress("training")
+            self._show(self.side.progress())
 
-    def finish(self) -> dict[str, Any]:
+    def finish(self) -> VerticalResult:
         """Once no client is awaited. Nothing from here on reaches a client."""
-        assert self._begun is not None
-        setup, aligned, trainer, _ = self._begun
-        trainer.finish_head()
+        side, spec, rows = self.side, self.spec, self.aligned
+        assert side is not None
+        assert spec is not None
+        assert rows is not None
+        side.finish()
         self._checkpoint()
-        seconds = time.monotonic() - self._started
-        self._progress("refitting")
-        outcome = result.conclude(self._folder, setup, aligned, trainer, self._config.seed)
-        self._write_metric(kind="evaluation", step=trainer.plan.schedule.steps, seconds=seconds)
-        summary = result.describe(
-            setup, aligned.alignment, trainer, self.traffic, self._labels.classes_stated
-        )
-        losses = result.loss_notices(trainer.releases, trainer.plan.privacy.limits)
+        seconds, progress = time.monotonic() - self._started, side.progress()
+        self._show(progress._replace(phase="refitting"))
+        self._run.folder.write_tensors(HEAD_FILE, side.head.state_dict())
+        scores = result.evaluate(self._run.folder, spec, rows, side, self._config.seed)
+        last = max(sum(side.steps(client)) for client in self.clients)
+        self._log_metrics({"kind": "evaluation", "step": last, "seconds": seconds})
+        losses = result.loss_notices(side)
         for notice in losses:
             log.warning("%s", notice)
-        notices = self._dataset.notices + aligned.alignment.notices + losses
-        document = {"train_seconds": seconds, **summary, **outcome, "notices": notices}
-        return self._folder.write_result(document)
-
-    def _begin(self, setup: ServerSpec, aligned: Aligned) -> Trainer:
-        head = build_head(setup, self._supplied.head(self._config))
-        record = {
-            "setup": setup.model_dump(),
-            "alignment": aligned.alignment.model_dump(),
-            "digest": aligned.digest,
-            "own_module": self._supplied.head(self._config) is not None,
-        }
-        with self._folder.beginning(self._config, record, aligned.keys):
-            releases = self._releases(setup, create=True)
-        return self._open(setup, aligned, head, releases)
-
-    def _resume(self, record: dict[str, Any], keys: list[str]) -> None:
-        setup = ServerSpec.model_validate(record["setup"])
-        aligned = realign(self._dataset, self._labels, record, keys)
-        head = build_head(setup, self._supplied.head(self._config))
-        releases, checkpoint = self._releases(setup, create=False), None
-        if (self._folder.path / CHECKPOINT_FILE).exists():
-            checkpoint = self._folder.read_tensors(CHECKPOINT_FILE)
-            releases.require_size(checkpoint[1].get("log_size", 0))
-        trainer = self._open(setup, aligned, head, releases)
-        self.server.resume(setup, aligned, trainer)
-        if checkpoint is not None:
-            self._restore(trainer, *checkpoint)
-        log.info("resuming with the clients at steps %s", trainer.progress())
-
-    def _releases(self, setup: ServerSpec, create: bool) -> Releases:
-        run, plan = setup.terms.run, setup.terms.plan
-        account = lifetime_account(self._config, run, plan.epsilon, plan.delta)
-        if create:
-            Releases.create(self._folder.path, run, plan.privacy.limits)
-        releases = Releases(self._folder.path, run, plan.privacy.limits, account)
-        return self._files.enter_context(closing(releases))
-
-    def _open(
-        self, setup: ServerSpec, aligned: Aligned, head: torch.nn.Module, releases: Releases
-    ) -> Trainer:
-        if not (self._folder.out / CONFIG_FILE).exists():
-            storage.write_bytes(
-                self._folder.out / CONFIG_FILE, to_toml(self._config).encode(), 0o644
+        return self._run.finish(
+            VerticalResult(
+                train_seconds=seconds,
+                **result.describe(spec, rows.alignment, side, self.traffic, self.labels),
+                **scores,
+                notices=self.dataset.notices + rows.alignment.notices + losses,
             )
-        trainer = Trainer(
-            setup,
-            torch.from_numpy(aligned.features).to(self._device),
-            setup.task.targets(torch.from_numpy(aligned.labels)).to(self._device),
-            head.to(self._device),
-            releases,
-            SecretRandom(self._config.privacy.insecure_noise_seed),
-            self._config.train.max_staleness,
-            self._write_metric,
         )
-        file = self._files.enter_context(closing(storage.Lines(self._folder.path / METRICS_FILE)))
-        file.write(json.dumps({"kind": "start", "format_version": storage.FORMAT_VERSION}))
-        self._begun, self._started = _Begun(setup, aligned, trainer, file), time.monotonic()
-        return trainer
 
-    def _write_metric(self, **row: Any) -> None:
-        assert self._begun is not None
-        setup, aligned, trainer, file = self._begun
+    def _welcome(self, client: str, hello: Hello) -> Welcome:
+        if self.side is None:
+            return super()._welcome(client, hello)
+        welcome, state = self.side.welcome(client), self.side.clients[client]
+        if hello.run is None and (welcome.filled or welcome.next_step):
+            raise Refusal(
+                f"client {client!r} has already begun this run. Start it with --resume and the "
+                "same --out folder, which holds its secrets."
+            )
+        if state.lost and not self.awaited():
+            raise Refusal(f"the run has ended without client {client!r}")
+        state.lost = False
+        return welcome
+
+    def _entries(self, client: str, kind: str) -> int:
+        return self.side.limit(client, kind) if self.side else 0
+
+    def _serve(self, client: str, message: Message) -> Message | None:
+        if message.kind == OFFER or self.side is None or self.side.clients[client].lost:
+            return super()._serve(client, message)
+        return self.side.handle(client, message)
+
+    def _begin(self, spec: ServerSpec, rows: AlignedRows, head: nn.Module) -> None:
+        record = {
+            "setup": spec.model_dump(),
+            "alignment": rows.alignment.model_dump(),
+            "digest": rows.digest,
+            "own_module": self._supplied.head(self._config) is not None,
+            "label_values": label_values(self._config, self._supplied.tables, spec.task.classes),
+        }
+        terms = spec.terms
+        self._run.begin(record, terms.run, terms.privacy, {ROWS_FILE: {"keys": rows.keys}})
+        self._open(spec, rows, head)
+
+    def _open(self, spec: ServerSpec, rows: AlignedRows, head: nn.Module) -> ServerSide:
+        self.run, self._started = spec.terms.run, time.monotonic()
+        self.releases = self._run.open(self.run, spec.terms.privacy)
+        self.side = self._side_type(self._config, spec, rows, head, self.releases)
+        return self.side
+
+    def _resume(self, record: Mapping[str, Any]) -> None:
+        self.spec = read_spec(record)
+        self.aligned = _stored_rows(self._run.folder, record, self.dataset, self.labels)
+        self.rows, self._matching = rows_message(self.aligned), None
+        side = self._open(self.spec, self.aligned, self._new_head(self.spec))
+        if self._store.exists:
+            tensors, fields = self._store.read()
+            self.releases.require_size(fields.get("log_size", 0))
+            side.restore(tensors, fields)
+            for counts, name in (self.traffic.up, "up"), (self.traffic.down, "down"):
+                counts.update({client: Counter(kinds) for client, kinds in fields[name].items()})
+            self.left.update(fields["left"])
+            self._started -= fields["seconds"]
+        steps = [side.welcome(client).next_step for client in self.clients]
+        log.info("resuming with the clients at steps %s", steps)
+
+    def _checkpoint(self) -> None:
+        if self.side is None:
+            return
+        self.releases.sync()
+        tensors, fields = self.side.state()
+        fields |= {
+            "left": sorted(self.left),
+            "up": self.traffic.up,
+            "down": self.traffic.down,
+            "seconds": time.monotonic() - self._started,
+            "log_size": self.releases.size,
+        }
+        self._store.save(tensors, fields)
+        self.side.unsaved = False
+
+    def _log_metrics(self, row: dict[str, Any]) -> None:
+        """They depend on labels, so they stay in the server's folder."""
         row.setdefault("seconds", round(time.monotonic() - self._started, 4))
         if row["kind"] == "step":
             loss = float(row["loss"])
             row["loss"] = round(loss, 6) if math.isfinite(loss) else None
-        else:
-            counts = setup.terms.counts
-            rows = slice(counts.train, counts.train + counts.validation)
-            scores = setup.task.scores(apply_in_chunks(trainer.head, trainer.cache.values[rows]))
-            row["validation"] = metrics.measure(scores.cpu().numpy(), aligned.labels[rows])
+        elif self.side and self.spec and self.aligned:
+            counts = self.spec.terms.counts
+            held = slice(counts.train, counts.train + counts.validation)
+            outputs = apply_in_chunks(self.side.head, self.side.inputs[held])
+            scores = self.spec.task.scores(outputs).cpu().numpy()
+            row["validation"] = metrics.measure(scores, self.aligned.labels[held])
             row["bytes"] = result.training_bytes(self.traffic)
-        file.write(json.dumps(row))
+        self._run.log(row)
 
-    def _progress(self, phase: str) -> None:
-        assert self._begun is not None
-        trainer = self._begun.trainer
-        plan, releases = trainer.plan, trainer.releases
-        done = sum(releases.next_index(client) for client in plan.clients)
-        epsilon = accounting.spent(plan.privacy, releases.charged, _LIVE_COARSENESS)
-        self._report(Progress(phase, done, plan.schedule.steps * len(plan.clients), epsilon))
+    def _show(self, progress: Progress) -> None:
+        assert self.spec is not None
+        spent = accounting.spent(self.spec.terms.privacy, self.releases.charged, _LIVE_COARSENESS)
+        self._report(progress._replace(epsilon=spent))
         self._reported = time.monotonic()
 
-    def _checkpoint(self) -> None:
-        """The head is not in it: the log of releases rebuilds the head."""
-        if self._begun is None:
-            return
-        trainer = self._begun.trainer
-        trainer.releases.sync()
-        fields = {
-            "seats": {name: vars(seat) for name, seat in trainer.seats.items()},
-            "left": sorted(self.server.left),
-            "up": self.traffic.up,
-            "down": self.traffic.down,
-            "seconds": time.monotonic() - self._started,
-            "log_size": trainer.releases.size,
-        }
-        with self._timer.saving():
-            self._folder.write_tensors(CHECKPOINT_FILE, {"cache": trainer.cache.values}, fields)
 
-    def _restore(
-        self, trainer: Trainer, tensors: dict[str, torch.Tensor], fields: dict[str, Any]
-    ) -> None:
-        trainer.cache.values.copy_(tensors["cache"])
-        for name, seat in fields["seats"].items():
-            staleness = Counter({int(lag): count for lag, count in seat["staleness"].items()})
-            trainer.seats[name] = dataclasses.replace(
-                ClientState(**seat), arrived=0, staleness=staleness
+def read_spec(record: Mapping[str, Any]) -> ServerSpec:
+    """From the server's `run.json`."""
+    stored = record["setup"]
+    return server_side(protocol_of(stored["terms"]["method"])).spec_type.model_validate(stored)
+
+
+def finished_result(
+    config: Config, run: Run, supplied: InMemoryInputs, clients: Sequence[str] = ()
+) -> VerticalResult | None:
+    """The result, if the run has one and its data and files are what they were.
+
+    Nothing is trained or charged. `clients` are those whose folders and data are here too.
+    """
+    folder = run.folder
+    if run.record is None or not run.finished:
+        return None
+    for name in HEAD_FILE, REFIT_FILE:
+        if (folder.path / name).exists():
+            folder.tensor_fields(name)
+        elif (folder.out / RESULT_FILE).exists():
+            raise InputError(
+                f"this run has finished, but {folder.path / name} is missing. Restore it. Or move "
+                f"{folder.out / RESULT_FILE} away, and --resume rebuilds the heads at no cost."
             )
-        for counts, stored in (self.traffic.up, fields["up"]), (self.traffic.down, fields["down"]):
-            counts.update({name: Counter(kinds) for name, kinds in stored.items()})
-        self.server.left.update(fields["left"])
-        self._started -= fields["seconds"]
+        else:
+            return None
+    _stored_rows(folder, run.record, *open_server(config, supplied)[:2])
+    terms = read_spec(run.record).terms
+    found = run.result(VerticalResult, terms.run, terms.privacy)
+    for name in clients:
+        if not (name in found.parties and found.parties[name].lost):
+            with Folder(folder.out, name, resume=True) as theirs:
+                require_intact(config, theirs, supplied, terms.run)
+    return found
+
+
+def _stored_rows(
+    folder: Folder, record: Mapping[str, Any], dataset: PartyDataset, labels: Labels
+) -> AlignedRows:
+    """The server's data as a stored run had it. Any other data is refused."""
+    keys, alignment = folder.read_json(ROWS_FILE)["keys"], Alignment(**record["alignment"])
+    rows = AlignedRows.of(dataset, labels, keys, alignment)
+    if rows.digest != record["digest"]:
+        raise InputError(
+            "the server's data is not what this run began with: its labels, features or IDs "
+            "differ. Restore the file, or start a new run."
+        )
+    return rows

@@ -5,9 +5,8 @@ import os
 import queue
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from dpzv import storage
 from dpzv.config import SERVER, Config
 from dpzv.config.loading import to_toml
 from dpzv.errors import InputError, RunError
@@ -16,7 +15,8 @@ from dpzv.runs.children import Child, Event, cause_of_failure, end, log_again
 from dpzv.runs.directory import RESULT_FILE, Folder, holds_run, require_usable
 from dpzv.runs.process import thread_share
 from dpzv.runs.progress import Progress, ignore
-from dpzv.vertical.deployment import require_clients
+from dpzv.runs.results import VerticalResult
+from dpzv.vertical.deployment import open_run, require_clients
 
 if TYPE_CHECKING:
     from dpzv.vertical.inputs import InMemoryInputs
@@ -29,7 +29,7 @@ _Events = queue.SimpleQueue[tuple[str, Event]]
 
 def simulate(
     config: Config, out: Path, resume: bool = False, report: Callable[[Progress], None] = ignore
-) -> dict[str, Any]:
+) -> VerticalResult:
     """Run every party, and return `result.json`."""
     require_files(config)
     if (finished := admit(config, out, resume)) is not None:
@@ -51,12 +51,12 @@ def simulate(
         _supervise(processes, events, report, config.network.on_lost == "continue")
     finally:
         end(processes.values(), _GRACE_SECONDS)
-    return storage.read_json(out / RESULT_FILE)
+    return VerticalResult.read(out / RESULT_FILE)
 
 
 def admit(
     config: Config, out: Path, resume: bool, supplied: "InMemoryInputs | None" = None
-) -> dict[str, Any] | None:
+) -> VerticalResult | None:
     """Refuse a run that cannot start in `out`. Returns the result of one that has finished."""
     require_clients(config)
     for party in (SERVER, *config.client_names):
@@ -64,13 +64,13 @@ def admit(
     if not holds_run(out, SERVER):
         require_room(config)
         return None
-    with Folder(out, SERVER, resume) as folder:
-        if not folder.has_result():
+    with open_run(config, out, resume) as run:
+        if not run.finished:
             return None
-        from dpzv.vertical.finished import finished_result
         from dpzv.vertical.inputs import InMemoryInputs
+        from dpzv.vertical.server import finished_result
 
-        return finished_result(config, folder, supplied or InMemoryInputs(), config.client_names)
+        return finished_result(config, run, supplied or InMemoryInputs(), config.client_names)
 
 
 def require_files(config: Config) -> None:

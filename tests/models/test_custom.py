@@ -17,7 +17,7 @@ from dpzv.models.custom import build
 from dpzv.models.task import Task
 from dpzv.vertical.open.encoder import EncoderSpec
 from dpzv.vertical.open.head import build_head
-from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.hyperparameters import derive_plan
 from dpzv.vertical.open.spec import EncoderInfo
 
 COUNTS = Counts(train=100, validation=10, test=10)

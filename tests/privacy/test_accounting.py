@@ -10,8 +10,8 @@ from dpzv.privacy import accounting
 from dpzv.privacy.calibration import calibrate
 from dpzv.privacy.plan import Event, Noise, Plan, Stream
 from dpzv.privacy.schedule import Schedule, fingerprint
-from dpzv.vertical.open.plan import with_noise
-from dpzv.vertical.open.spec import HEAD, OpenPlan
+from dpzv.vertical.open.plan import OpenPlan, with_noise
+from dpzv.vertical.spec import HEAD
 
 
 def gaussian_epsilon(mu, delta):

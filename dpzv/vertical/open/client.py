@@ -1,55 +1,47 @@
-"""The one client loop, for every method and every way to launch."""
+"""A client of the open protocol: it uploads embeddings, and moves its encoder by the replies."""
 
 import hashlib
 import logging
+import math
 import secrets
 import time
-from collections.abc import Generator
-from typing import Protocol
+import zlib
+from collections.abc import Generator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from dpzv.config import Config
-from dpzv.config.settings import shared_settings
-from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, Rows
+from dpzv import storage
+from dpzv.data.dataset import Matrix, Preprocessing
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
-from dpzv.models.deep import DeepEncoder
+from dpzv.models.deep import DeepEncoder, tuned_state
 from dpzv.models.encoders import LinearEncoder
 from dpzv.models.refit import apply_in_chunks
 from dpzv.privacy.schedule import fingerprint
-from dpzv.record import Record
-from dpzv.runs.usage import Usage
+from dpzv.runs.directory import CheckpointStore, Folder, PartyFiles
+from dpzv.runs.usage import Usage, measure_usage, party_device
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message, ProtocolError
-from dpzv.vertical.handshake import Hello, Welcome, greet
-from dpzv.vertical.matching import send_keys
-from dpzv.vertical.open.encoder import EncoderSpec, initialise
+from dpzv.vertical.handshake import Welcome
+from dpzv.vertical.open.encoder import EncoderSpec, encoder_spec, initialise, load_weights
 from dpzv.vertical.open.optimisers import Optimiser, make_optimiser
-from dpzv.vertical.open.spec import EncoderInfo, TrainingSpec
-from dpzv.vertical.open.upload_noise import UploadNoise, require_separate_uploads
+from dpzv.vertical.open.spec import EncoderInfo, OpenManifest, OpenTrainingSpec
+from dpzv.vertical.open.upload_noise import (
+    UploadNoise,
+    UploadPlan,
+    plan_uploads,
+    require_separate_uploads,
+)
+from dpzv.vertical.protocol import ENCODER_FILE, ClientSide, Predictor
+from dpzv.vertical.spec import ClientManifest
 from dpzv.zeroth.estimators import trainable
 
-
-class ClientManifest(Record):
-    """All that a client fixes once. With the server's replies it determines the encoder."""
-
-    terms: TrainingSpec
-    offer: EncoderInfo
-    preprocessing: Preprocessing
-    digest: str
-    secret: str
-    scale: float
-
-
-class Journal(Protocol):
-    """Where a client keeps what must outlive its process."""
-
-    def begin(self, training: "Training", keys: list[str]) -> None: ...
-    def stepped(self, training: "Training", reply: Tensor | None) -> None: ...
-    def trained(self, training: "Training") -> Usage: ...
-    def finished(self) -> None: ...
+APPLIED_FILE = "applied.log"
 
 
 class Training:
@@ -58,27 +50,25 @@ class Training:
     def __init__(
         self,
         name: str,
-        enrolment: ClientManifest,
+        manifest: OpenManifest,
         encoder: nn.Module,
         features: Tensor,
         smoothing: float,
         optimizer: str | None = None,
     ) -> None:
-        self.enrolment, self.terms = enrolment, enrolment.terms
+        self.manifest, self.terms = manifest, manifest.terms
         self.encoder = encoder
         self.features = features
-        self.method = self.terms.method_for(name, enrolment.offer)
+        self.method = self.terms.method_for(name, manifest.offer)
         self.noise: UploadNoise | None = None
         self.step = 0
         self.consistent = True  # false while the weights are ahead of `step`
-        steps = self.terms.plan.schedule.steps
-        self.descent: Optimiser | None = None
-        if steps:
-            self.learner = self.method.learner(encoder, bytes.fromhex(enrolment.secret), smoothing)
-            reach = self.terms.rate * enrolment.scale
-            usual = "adamw" if isinstance(encoder, DeepEncoder) else "sgd"
-            adamw = self.method.backpropagates and (optimizer or usual) == "adamw"
-            self.descent = make_optimiser(encoder, self.learner, adamw, reach, steps)
+        self.optimiser: Optimiser | None = None
+        if steps := self.terms.plan.schedule.steps:
+            self.learner = self.method.learner(encoder, bytes.fromhex(manifest.secret), smoothing)
+            adamw = self.method.optimiser(encoder, optimizer) == "adamw"
+            learning_rate = self.terms.learning_rate * manifest.scale
+            self.optimiser = make_optimiser(encoder, self.learner, adamw, learning_rate, steps)
 
     def inputs(self) -> Tensor:
         rows = torch.from_numpy(self.terms.plan.schedule.batch(self.step))
@@ -87,138 +77,177 @@ class Training:
     def advance(self, inputs: Tensor, reply: Tensor | None) -> None:
         """Apply the reply of the current step. A step that a crash lost has none."""
         self.consistent = False
-        if reply is not None and self.descent is not None:
+        if reply is not None and self.optimiser is not None:
             gradient = self.learner.gradient(self.step, inputs, reply.to(inputs.device))
-            self.descent.step(self.step, gradient)
+            self.optimiser.step(self.step, gradient)
         self.step += 1
         self.consistent = True
 
+    def save(self, store: CheckpointStore) -> None:
+        fields = {"step": self.step} | ({"updates": self.optimiser.count} if self.optimiser else {})
+        store.save(self._state(), fields)
 
-class Client:
-    """Without a `journal` it only checks: it stops once the terms are known.
+    def restore(self, store: CheckpointStore) -> None:
+        fields = store.load_into(self._state())
+        if self.optimiser is not None:
+            self.optimiser.count = fields["updates"]
+        self.step = fields["step"]
 
-    `local` says that this is a simulation, in which the secret seed derives from `seed`.
-    """
+    def _state(self) -> dict[str, Tensor]:
+        tensors = {f"encoder.{name}": t for name, t in tuned_state(self.encoder).items()}
+        if self.optimiser is not None:
+            tensors |= {f"descent.{name}": t for name, t in self.optimiser.state.items()}
+        return tensors
 
-    def __init__(
-        self,
-        config: Config,
-        dataset: PartyDataset,
-        spec: EncoderSpec,
-        device: torch.device,
-        local: bool,
-        journal: Journal | None,
-    ) -> None:
-        self.name = dataset.party
-        self.training: Training | None = None
-        self.enrolment: ClientManifest | None = None
-        self._config = config
-        self.dataset = dataset
-        self._spec = spec
-        self._device = device
-        self._local = local
-        self._journal = journal
-        self._delay = config.client(self.name).delay
-        self._log = logging.getLogger(f"dpzv.{self.name}")
 
-    def resume(self, enrolment: ClientManifest, keys: list[str]) -> Training:
-        """The encoder is at its random start; the caller loads its checkpoint."""
-        rows = self.dataset.locate(keys)
-        digest = self.dataset.digest(enrolment.preprocessing, rows)
-        if (rows < 0).any() or digest != enrolment.digest:
-            raise InputError(
-                f"the data of client {self.name!r} is not what this run began with. Restore the "
-                "file, or start a new run."
+class OpenClient(ClientSide):
+    manifest_type = OpenManifest
+
+    training: Training  # once it is open
+    _files: ExitStack | None = None
+
+    def make_offer(
+        self, matrix: Matrix, preprocessing: Preprocessing, counts: Counts
+    ) -> EncoderInfo:
+        config, features, fitted = self._config, matrix.shape[1], preprocessing.fitted
+        self._encoder, width = self._spec.prepare(config, counts, features, fitted, self._device)
+        linear, init = isinstance(self._encoder, LinearEncoder), config.model.init
+        if init == "pca" and not (linear or isinstance(self._encoder, DeepEncoder)):
+            raise InputError(f'client {self.name!r}: model.init = "pca" needs the linear encoder')
+        self._pca = init == "pca" or (init is None and linear and fitted)
+        self._offer = EncoderInfo(
+            width=width,
+            columns=self._dataset.raw_width(preprocessing),
+            features=features,
+            per_unit=linear and config.train.direction_shape == "unit",
+            trainable=bool(trainable(self._encoder)),
+            fitted=self._pca or fitted,
+            upload_noise=math.isfinite(config.upload.epsilon),
+        )
+        if self._offer.upload_noise:
+            require_separate_uploads(self._offer.fitted, config.method)
+        return self._offer
+
+    def accept(self, answer: Message, counts: Counts) -> OpenTrainingSpec:
+        terms = answer.parse(OpenTrainingSpec)
+        terms.require_fit(self.name, self._config, counts)
+        # In a simulation one user holds every table, and the summary says the same.
+        if terms.reveals_columns(self.name, self._offer) and not self._local:
+            self._log.warning(
+                "under method %r the server sees uploads in the clear, and they can reveal the "
+                'columns of client %r. With method = "sealed" it would get a few bits a row.',
+                terms.method,
+                self.name,
             )
-        matrix = self.dataset.encode(enrolment.preprocessing, rows)
-        return self._enrol(enrolment, self._spec.build(matrix.shape[1])[0], matrix)
+        return terms
+
+    def new_record(self, manifest: ClientManifest, matrix: Matrix) -> dict[str, Any]:
+        terms, upload, plan = manifest.terms, self._config.upload, None
+        assert isinstance(terms, OpenTrainingSpec)
+        scale = initialise(self._encoder, matrix[: terms.counts.train], self._pca, terms.start_gain)
+        whole = OpenManifest(**dict(manifest), secret=self._secret(), scale=scale)
+        if self._offer.upload_noise:
+            plan = plan_uploads(terms, self._offer, **upload.model_dump()).model_dump()
+        own_module = self.name in self._supplied.modules
+        return {"enrolment": whole.model_dump(), "upload": plan, "own_module": own_module}
+
+    def open(
+        self, record: Mapping[str, Any], matrix: Matrix, store: CheckpointStore, new: bool
+    ) -> None:
+        manifest, train = OpenManifest.model_validate(record["enrolment"]), self._config.train
+        encoder = self._encoder if new else self._spec.build(matrix.shape[1])[0]
+        features = torch.from_numpy(matrix)
+        if isinstance(encoder, DeepEncoder):
+            features = encoder.with_prefixes(features)
+        encoder, features = encoder.to(self._device), features.to(self._device)
+        training = Training(
+            self.name, manifest, encoder, features, train.smoothing, train.optimizer
+        )
+        applied = store.files.path / APPLIED_FILE
+        with ExitStack() as files:
+            training.noise = self._open_noise(record, manifest, store.files, files, new)
+            if new:
+                storage.write_bytes(applied, b"dpzv applied %d\n" % storage.FORMAT_VERSION)
+                training.save(store)
+            else:
+                training.restore(store)
+                self._log.info("resuming at step %s", training.step)
+            self._applied = files.enter_context(closing(storage.Lines(applied)))
+            self.training, self._store, self._files = training, store, files.pop_all()
 
     def limit(self, kind: str) -> int:
-        if kind == messages.STEP and self.training:
-            return self.training.method.reply_size(self.training.terms.plan.schedule.largest_batch)
-        return messages.id_answer_limit(kind, self.dataset.keys)
+        largest = self.training.terms.plan.schedule.largest_batch
+        return self.training.method.reply_size(largest) if kind == messages.STEP else 0
 
-    def converse(self) -> Conversation:
-        welcome = yield from greet(
-            Hello(
-                purpose="train" if self._journal else "check",
-                settings=shared_settings(self._config, self.name, self._local),
-                run=self.training.terms.run if self.training else None,
-            )
-        )
-        if self.training is None:
-            yield from self._join(welcome)
-        if self.training is not None and self._journal is not None:
-            steps = self.training.terms.plan.schedule.steps
-            if welcome.next_step > steps:
-                raise ProtocolError(f"the server is at step {welcome.next_step} of {steps}")
-            if welcome.finished and self.training.step < steps:
-                raise ProtocolError(
-                    f"the server holds client {self.name!r} for finished, but it has applied "
-                    f"{self.training.step} of {steps} steps. Is its folder an older copy?"
-                )
-            if not welcome.finished:
-                yield from self._train(self.training, self._journal, welcome)
-            self._journal.finished()
-        yield Message(messages.BYE)
+    def converse(self, welcome: Welcome) -> Conversation:
+        training, terms = self.training, self.training.terms
+        counts, steps = terms.counts, terms.plan.schedule.steps
+        self._require_in_step(welcome)
+        if welcome.finished:
+            return
+        if steps and not welcome.filled:
+            yield self._embed(messages.FILL, 0, slice(counts.train))
+        while (step := training.step) < steps:
+            fresh = step >= welcome.next_step
+            if fresh and step in terms.evaluations and terms.evaluated_rows:
+                rows = slice(counts.train, counts.train + terms.evaluated_rows)
+                yield self._embed(messages.EVALUATE, step, rows)
+            inputs = training.inputs()
+            reply = yield from self._exchange(inputs, fresh)
+            training.advance(inputs, reply)
+            seen = "skipped" if reply is None else f"{zlib.crc32(reply.numpy().tobytes()):08x}"
+            self._applied.write(f"{step} {seen}")
+            if self._store.due:
+                training.save(self._store)
+                self._log.info("step %s of %s", training.step, steps)
+        yield self._embed(messages.HOLDOUT, step, slice(counts.train, None))
+        final = self._embed(messages.FINAL, step, slice(counts.train))
+        usage = self.save_encoder().model_dump()
+        yield Message(final.kind, step, usage, final.tensors, final.precision)
 
-    def _join(self, welcome: Welcome) -> Conversation:
-        if not welcome.matched:
-            yield from send_keys(self.dataset.keys, self._config.matches_privately(self._local))
-        answer = yield Message(messages.ROWS)
-        keys, counts = answer.keys(), answer.parse(Counts)
-        if len(keys) != counts.total or not counts.train:
-            raise ProtocolError("the server's counts of rows do not fit the IDs that it sent")
-        rows = self.dataset.locate(keys)
-        if (rows < 0).any():
-            raise InputError(
-                f"client {self.name!r} lacks rows that the server has matched with it. If its file "
-                "changed, restore it, or start the server anew."
-            )
-        self._log.info("%s of its %s rows are common to all", len(rows), len(self.dataset.keys))
-        preprocessing, matrix = self._encode(rows, counts)
-        encoder, width = self._spec.prepare(
-            self._config, counts, matrix.shape[1], preprocessing.fitted, self._device
-        )
-        linear = isinstance(encoder, LinearEncoder)
-        init = self._config.model.init
-        if init == "pca" and not (linear or isinstance(encoder, DeepEncoder)):
-            raise InputError(f'client {self.name!r}: model.init = "pca" needs the linear encoder')
-        pca = init == "pca" or (init is None and linear and preprocessing.fitted)
-        offer = EncoderInfo(
-            width=width,
-            columns=self.dataset.raw_width(preprocessing),
-            features=matrix.shape[1],
-            per_unit=linear and self._config.train.direction_shape == "unit",
-            trainable=bool(trainable(encoder)),
-            fitted=pca or preprocessing.fitted,
-            upload_noise=self._config.upload.epsilon < float("inf"),
-        )
-        if offer.upload_noise:  # before the offer, on which the server reserves its budget
-            require_separate_uploads(offer.fitted, self._config.method)
-        terms = (yield Message(messages.OFFER, fields=offer.model_dump())).parse(TrainingSpec)
-        terms.require_fit(self.name, self._config, counts)
-        start_rows = counts.train if self._journal else 1  # a check needs no real start
-        self.enrolment = ClientManifest(
-            terms=terms,
-            offer=offer,
-            preprocessing=preprocessing,
-            digest=self.dataset.digest(preprocessing, rows),
-            secret=self._secret(),
-            scale=initialise(encoder, matrix[:start_rows], pca, terms.start_gain),
-        )
-        if self._journal is not None:
-            self._journal.begin(self._enrol(self.enrolment, encoder, matrix), keys)
+    def save_encoder(self) -> Usage:
+        """Returns what this client may tell the server about its process."""
+        training = self.training
+        training.save(self._store)
+        self._store.files.write_tensors(ENCODER_FILE, tuned_state(training.encoder))
+        usage = measure_usage(training.features.device)
+        if training.noise is None:
+            return usage
+        usage = usage.without_memory()
+        if self._config.privacy.insecure_noise_seed is not None:
+            return usage
+        plan = training.noise.plan
+        return usage.model_copy(update={"upload_epsilon": plan.epsilon, "upload_delta": plan.delta})
 
-    def _encode(self, rows: Rows, counts: Counts) -> tuple[Preprocessing, Matrix]:
-        self.dataset.expect(rows)
-        preprocessing = self.dataset.fit(rows[: counts.train])
-        matrix = self.dataset.encode(preprocessing, rows)
-        for notice in self.dataset.notices:
-            self._log.warning("%s", notice)
-        if not matrix.shape[1]:
-            raise InputError(f"client {self.name!r} has no usable column besides its ID")
-        return preprocessing, matrix
+    def close(self, finished: bool) -> None:
+        if self._files is not None:
+            with self._files:
+                if self.training.consistent and not finished:
+                    self.training.save(self._store)
+
+    def predictor(
+        self, record: Mapping[str, Any], files: PartyFiles, stack: ExitStack
+    ) -> Predictor:
+        manifest = OpenManifest.model_validate(record["enrolment"])
+        encoder = self._spec.build(manifest.offer.features)[0]
+        load_weights(encoder, files, ENCODER_FILE)
+        if record["upload"]:  # its ledger is about to be charged, so it needs the folder's lock
+            stack.enter_context(Folder(files.out, self.name, resume=True))
+        if noise := self._open_noise(record, manifest, files, stack, new=False):
+            noise.next_prediction()
+        return _Embedder(encoder.to(self._device), self._device, noise)
+
+    @cached_property
+    def _spec(self) -> EncoderSpec:
+        return encoder_spec(self._config, self._supplied, self._dataset)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return party_device(self._config, self.name)
+
+    @property
+    def _log(self) -> logging.Logger:
+        return logging.getLogger(f"dpzv.{self.name}")
 
     def _secret(self) -> str:
         if self._local:
@@ -226,50 +255,41 @@ class Client:
             return hashlib.sha256(source.encode()).hexdigest()
         return secrets.token_hex(32)
 
-    def _enrol(self, enrolment: ClientManifest, encoder: nn.Module, matrix: Matrix) -> Training:
-        self.dataset.release()
-        features, train = torch.from_numpy(matrix), self._config.train
-        if isinstance(encoder, DeepEncoder):
-            features = encoder.with_prefixes(features)
-        encoder, features = encoder.to(self._device), features.to(self._device)
-        self.enrolment = enrolment
-        self.training = Training(
-            self.name, enrolment, encoder, features, train.smoothing, train.optimizer
-        )
-        return self.training
+    def _open_noise(
+        self,
+        record: Mapping[str, Any],
+        manifest: OpenManifest,
+        files: PartyFiles,
+        stack: ExitStack,
+        new: bool,
+    ) -> UploadNoise | None:
+        if not record["upload"]:
+            return None
+        plan, seed = UploadPlan(**record["upload"]), self._config.privacy.insecure_noise_seed
+        return stack.enter_context(closing(UploadNoise(plan, manifest, files.path, seed, new)))
 
-    def _train(self, training: Training, journal: Journal, welcome: Welcome) -> Conversation:
-        terms, counts = training.terms, training.terms.counts
-        if welcome.next_step < training.step:
+    def _require_in_step(self, welcome: Welcome) -> None:
+        applied, steps = self.training.step, self.training.terms.plan.schedule.steps
+        if welcome.next_step > steps:
+            raise ProtocolError(f"the server is at step {welcome.next_step} of {steps}")
+        if welcome.finished and applied < steps:
+            raise ProtocolError(
+                f"the server holds client {self.name!r} for finished, but it has applied "
+                f"{applied} of {steps} steps. Is its folder an older copy?"
+            )
+        if not welcome.finished and welcome.next_step < applied:
             raise InputError(
-                f"client {self.name!r} has applied {training.step} steps, but the server's ledger "
+                f"client {self.name!r} has applied {applied} steps, but the server's ledger "
                 f"knows of {welcome.next_step}: the server's folder is an older copy."
             )
-        if terms.plan.schedule.steps and not welcome.filled:
-            yield self._embed(training, messages.FILL, 0, slice(counts.train))
-        while (step := training.step) < terms.plan.schedule.steps:
-            fresh = step >= welcome.next_step
-            if fresh and step in terms.evaluations and terms.evaluated_rows:
-                rows = slice(counts.train, counts.train + terms.evaluated_rows)
-                yield self._embed(training, messages.EVALUATE, step, rows)
-            inputs = training.inputs()
-            reply = yield from self._exchange(training, inputs, fresh)
-            training.advance(inputs, reply)
-            journal.stepped(training, reply)
-        yield self._embed(training, messages.HOLDOUT, step, slice(counts.train, None))
-        final = self._embed(training, messages.FINAL, step, slice(counts.train))
-        usage = journal.trained(training).model_dump()
-        yield Message(final.kind, step, usage, final.tensors, final.precision)
 
-    def _exchange(
-        self, training: Training, inputs: Tensor, fresh: bool
-    ) -> Generator[Message, Message, Tensor | None]:
+    def _exchange(self, inputs: Tensor, fresh: bool) -> Generator[Message, Message, Tensor | None]:
         """A step that the server has behind it needs no upload: its reply comes from the log."""
-        step = training.step
+        training, step = self.training, self.training.step
         request = Message(messages.STEP, step)
         if fresh:
-            if self._delay:
-                time.sleep(self._delay)
+            if delay := self._delay:
+                time.sleep(delay)
             embeddings, differences = training.learner.upload(step, inputs)
             if training.noise is not None:
                 embeddings, differences = training.noise.step(step, embeddings, differences)
@@ -286,10 +306,32 @@ class Client:
         reply = answer.floats("reply", (training.method.reply_size(len(inputs)),))
         return reply.nan_to_num(0.0, 0.0, 0.0)
 
-    def _embed(self, training: Training, kind: str, step: int, rows: slice) -> Message:
+    @cached_property
+    def _delay(self) -> float:
+        return self._config.client(self.name).delay
+
+    def _embed(self, kind: str, step: int, rows: slice) -> Message:
+        training = self.training
         embeddings = apply_in_chunks(training.encoder, training.features[rows])
         if training.noise is not None:
             embeddings = training.noise.rows(kind, step, embeddings)
         # Held-out rows go at full precision, so that scores match later predictions.
         precision = "fp32" if kind == messages.HOLDOUT else self._config.train.codec
         return Message(kind, step, tensors={"embeddings": embeddings}, precision=precision)
+
+
+@dataclass(frozen=True)
+class _Embedder(Predictor):
+    encoder: nn.Module
+    device: torch.device
+    noise: UploadNoise | None
+
+    def compute(self, matrix: Matrix) -> Tensor:
+        return apply_in_chunks(self.encoder, torch.from_numpy(matrix).to(self.device))
+
+    def release(self, computed: Tensor) -> Tensor:
+        """Under upload noise this spends a round of prediction."""
+        return computed if self.noise is None else self.noise.rows(messages.PREDICT, 0, computed)
+
+
+CLIENT_SIDE = OpenClient

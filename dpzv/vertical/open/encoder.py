@@ -1,23 +1,24 @@
 """A client's encoder at its start."""
 
-import hashlib
 import math
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from dpzv.config import Config
-from dpzv.data.dataset import Matrix
+from dpzv.data.dataset import Matrix, PartyDataset
 from dpzv.data.projection import axes_need, principal_axes
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.memory import require_memory
 from dpzv.models.backbones import Backbone
-from dpzv.models.custom import ModuleSource, build, seeded, weight_scale
-from dpzv.models.deep import BackboneOptions, DeepEncoder
+from dpzv.models.custom import ModuleSource, build, weight_scale
+from dpzv.models.deep import BackboneOptions, DeepEncoder, tuned_state
 from dpzv.models.encoders import ENCODERS, LinearEncoder
+from dpzv.runs.directory import PartyFiles
+from dpzv.vertical.backbones import BackboneDataset, backbone_options, starting
+from dpzv.vertical.inputs import InMemoryInputs
 from dpzv.vertical.open.footprint import client_needs
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Link, batch_count
@@ -26,12 +27,6 @@ from dpzv.vertical.open.module_checks import try_encoder
 _DEFAULT_WIDTH = 32
 # Half-whitening lifts rare categories and bins, which a noisy head would otherwise never learn.
 _WHITENING = 0.5
-
-
-def starting(seed: int, name: str) -> AbstractContextManager[None]:
-    """Inside it, new weights depend on the seed and the name alone."""
-    digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
-    return seeded(int.from_bytes(digest[:7], "little"))
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,7 @@ class EncoderSpec:
         train, steps = config.train, None
         # Left to choose, the server trains no encoder that is as wide as its input.
         kind = method_class(method or ("dpzv" if width < features else "frozen"))
-        if kind.tuning.weak.epochs:
+        if kind.trains_encoders():
             directions = train.directions or kind.tuning.weak.directions
             per_unit = linear and train.direction_shape == "unit"
             steps = kind(Link(self.client, width, directions, per_unit, self.seed))
@@ -93,6 +88,28 @@ class EncoderSpec:
         if self.tuned is None:
             try_encoder(module, features, method, device, self.client)
         return module, width
+
+
+def encoder_spec(config: Config, supplied: InMemoryInputs, dataset: PartyDataset) -> EncoderSpec:
+    name, tuned = dataset.party, None
+    if isinstance(dataset, BackboneDataset) and dataset.tuned:
+        if name in supplied.modules:
+            raise InputError(f'modules: client {name!r} takes a module only with tune = "head"')
+        tuned = dataset.backbone, backbone_options(config, name)
+    source, width = supplied.encoder(config, name), config.client(name).embedding_dim
+    return EncoderSpec(name, source, width, config.seed, tuned)
+
+
+def load_weights(module: nn.Module, files: PartyFiles, name: str) -> nn.Module:
+    """A finished run's weights, into an encoder or a head at its start."""
+    try:
+        files.load_tensors_into(name, tuned_state(module))
+    except InputError as error:
+        raise InputError(
+            f"the weights in {files.path} do not fit the module given for {files.party!r}. Give "
+            f"the same module or factory as in training. ({error})"
+        ) from error
+    return module
 
 
 def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float) -> float:

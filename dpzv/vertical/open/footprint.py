@@ -15,7 +15,7 @@ from dpzv.models.devices import select_device
 from dpzv.models.refit import refit_bytes
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Method
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.spec import OpenServerSpec
 
 _WIDTH = "model.embedding_dim"
 _STEP = f"train.batch_size, train.directions or {_WIDTH}"
@@ -37,7 +37,7 @@ def client_needs(
             yield Need("the noise on its uploads", _WIDTH, 12 * entries, 24 * entries)
     if method is None:
         return
-    entries = _upload_entries(method, batch)
+    entries = method.upload_entries(batch)
     yield Need("a training step", _STEP, 12 * weights + 4 * entries, 3 * wire * entries)
     if math.isfinite(config.upload.epsilon):
         yield Need("the noise on its uploads", _STEP, 16 * entries, 24 * entries)
@@ -45,19 +45,19 @@ def client_needs(
     yield Need("a training step", _STEP, 4 * (weights + working))
 
 
-def require_server_memory(config: Config, setup: ServerSpec, local: bool) -> None:
+def require_server_memory(config: Config, spec: OpenServerSpec, local: bool) -> None:
     """`local` says that the clients run on this machine too."""
     device = select_device(config.server.device or config.device, SERVER)
-    require_memory("the server", _server_needs(config, setup, with_clients=False), device)
+    require_memory("the server", _server_needs(config, spec, with_clients=False), device)
     if local:
-        needs, apart = _server_needs(config, setup, True), config.network.transport != "memory"
+        needs, apart = _server_needs(config, spec, True), config.network.transport != "memory"
         require_memory("the parties together", needs, device, elsewhere=apart)
 
 
-def _server_needs(config: Config, setup: ServerSpec, with_clients: bool) -> Iterator[Need]:
-    terms, inputs, outputs = setup.terms, setup.head_inputs, setup.task.outputs
+def _server_needs(config: Config, spec: OpenServerSpec, with_clients: bool) -> Iterator[Need]:
+    terms, inputs, outputs = spec.terms, spec.head_width, spec.task.outputs
     plan, counts, wire = terms.plan, terms.counts, _CODEC_BYTES[config.train.codec]
-    hidden = 0 if config.model.head else setup.head_hidden
+    hidden = 0 if config.model.head else spec.head_hidden
     weights = (inputs + 1) * (outputs + hidden) + outputs * hidden
     lasting = 4 * counts.total * inputs + 8 * weights  # the cache, the head and its momentum
     head_keys = f"head.hidden or {_WIDTH}" if hidden else _WIDTH
@@ -67,25 +67,22 @@ def _server_needs(config: Config, setup: ServerSpec, with_clients: bool) -> Iter
         return sum(entries) * (4 + wire + 4 * with_clients)
 
     def stages() -> Iterator[Need]:
-        uploads = [counts.train * offer.width for offer in setup.offers.values()]
+        uploads = [counts.train * offer.width for offer in spec.offers.values()]
         yield Need("the clients' embeddings", _WIDTH, 8 * max(uploads), in_flight(uploads))
         yield Need("the refit head", _WIDTH, refit_bytes(counts.train, inputs, outputs))
         batch = plan.schedule.largest_batch if plan.schedule.steps else 0
-        methods = {name: terms.method_for(name, offer) for name, offer in setup.offers.items()}
+        methods = {name: terms.method_for(name, offer) for name, offer in spec.offers.items()}
         # The head trains inside the clients' steps, while their messages and rows wait.
         block = 4 * batch * inputs
-        messages = in_flight([_upload_entries(method, batch) for method in methods.values()])
+        messages = in_flight([method.upload_entries(batch) for method in methods.values()])
         reply = 4 * max(method.server_entries(batch) for method in methods.values())
         yield Need("a training step", _STEP, 2 * block + reply, messages)
         if with_clients and plan.schedule.steps > 1:
-            sizes = {name: offer.features * offer.width for name, offer in setup.offers.items()}
+            sizes = {name: offer.features * offer.width for name, offer in spec.offers.items()}
             working = max(methods[name].client_entries(batch, sizes[name]) for name in methods)
             yield Need("a training step", _STEP, 4 * working, messages)
-        # Gradients are clipped and summed in float64.
-        zeroth_order = method_class(terms.method).zeroth_order_head
-        per_row = 8 * (inputs + hidden) if zeroth_order else 32 * inputs + 40 * hidden
-        sample = round(counts.train * plan.head_sample_rate)
-        noise = 24 * weights if plan.head.std and not zeroth_order else 0
+        per_row, noise = method_class(terms.method).head_step_bytes(inputs, hidden, weights)
+        sample, noise = round(counts.train * plan.head_sample_rate), noise if plan.head.std else 0
         for purpose, keys, size, host in (
             (
                 "the head's pass over a batch",
@@ -101,7 +98,3 @@ def _server_needs(config: Config, setup: ServerSpec, with_clients: bool) -> Iter
             yield Need(purpose, named, block + size, host + messages)
 
     return (replace(need, tensors=need.tensors + lasting) for need in stages())
-
-
-def _upload_entries(method: Method, batch: int) -> int:
-    return batch * method.link.width + math.prod(method.differences_shape(batch) or (0,))

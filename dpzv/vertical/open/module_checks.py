@@ -15,7 +15,8 @@ from dpzv.models.heads import row_gradients
 from dpzv.models.task import Loss
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Link
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.vertical.open.methods.vafl import FirstOrder
+from dpzv.vertical.open.spec import OpenServerSpec
 from dpzv.zeroth.estimators import trainable
 
 _RANDOM = (
@@ -41,7 +42,7 @@ def try_encoder(
         random = _is_random(encoder, rows, role)
         _require_storable(encoder, role)
         run(copied(encoder, role).to(device), rows.to(device), f"{role}, on {device},")
-        trains = bool(trainable(encoder) and method_class(method or "dpzv").tuning.weak.epochs)
+        trains = bool(trainable(encoder) and method_class(method or "dpzv").trains_encoders())
         gradients = None
         if trains:
             try:
@@ -59,11 +60,11 @@ def try_encoder(
             _inspect(encoder, rows, gradients, trains and method is not None, role, warn)
 
 
-def try_head(head: nn.Module, setup: ServerSpec, device: torch.device) -> None:
+def try_head(head: nn.Module, spec: OpenServerSpec, device: torch.device) -> None:
     """The same for a head, whose per-row gradients every method needs."""
     role, warn = "the head", logging.getLogger("dpzv.server").warning
     with seeded(0):
-        rows = torch.randn(PROBE_ROWS, setup.head_inputs)
+        rows = torch.randn(PROBE_ROWS, spec.head_width)
         if _is_random(head, rows, role):
             raise InputError(f"{role} {_RANDOM}.")
         if isinstance(head, torch.jit.ScriptModule):
@@ -71,17 +72,17 @@ def try_head(head: nn.Module, setup: ServerSpec, device: torch.device) -> None:
         _require_storable(head, role)
         trial, inputs = jittered(head, role).to(device), rows.to(device)
         run(trial, inputs, f"{role}, on {device},")
-        targets = setup.task.targets(torch.zeros(len(rows))).to(device)
-        each = row_gradients(trial, Loss(setup.task, device))
+        targets = spec.task.targets(torch.zeros(len(rows))).to(device)
+        each = row_gradients(trial, Loss(spec.task, device))
         remedy = (
             "Leave out recurrent layers, .item(), NumPy, branches on a tensor's values and writes "
             "to buffers, or use the built-in head."
         )
         with blaming(f"{role} fails under torch.func.vmap, which gives per-row gradients", remedy):
-            if setup.terms.plan.schedule.steps:
+            if spec.terms.plan.schedule.steps:
                 each.by_inputs(inputs, targets)
             gradients = None
-            if not method_class(setup.terms.method).zeroth_order_head:
+            if method_class(spec.terms.method).head_estimator(trial, 0) is None:
                 layers = next(each.by_weights(inputs, targets, torch.ones_like(targets).bool()))
                 gradients = [gradient for _, gradient in layers]
         _inspect(head, rows, gradients, True, role, warn)
@@ -113,22 +114,21 @@ def _encoder_step(
 ) -> list[Tensor]:
     """What one step of the method learns about the weights: differences, or gradients."""
     method, problem = method_class(name), f"method {name!r} cannot train {role}"
-    if not method.backpropagates:
-        if random:
-            raise InputError(f"{problem}: it {_RANDOM}.")
-        if isinstance(encoder, torch.jit.ScriptModule):
-            raise InputError(f"{problem}: it {_SCRIPTED}.")
-    trial = jittered(encoder, role).to(rows.device)
-    side = method(Link("trial", run(trial, rows, role).shape[1], 2, per_unit=False, seed=0))
-    if method.backpropagates:
+    if issubclass(method, FirstOrder):
         problem += ", as backpropagation through it fails"
         remedy = (
             "Leave out detach(), no_grad(), NumPy and in-place changes of a layer's output, or use "
             'method "dpzv", which needs no gradients.'
         )
+    elif random:
+        raise InputError(f"{problem}: it {_RANDOM}.")
+    elif isinstance(encoder, torch.jit.ScriptModule):
+        raise InputError(f"{problem}: it {_SCRIPTED}.")
     else:
         problem += ", as it fails with perturbed weights under torch.func.functional_call"
         remedy = "Read its weights as attributes in forward(), and do not change them there."
+    trial = jittered(encoder, role).to(rows.device)
+    side = method(Link("trial", run(trial, rows, role).shape[1], 2, per_unit=False, seed=0))
     with blaming(problem, remedy):
         learner = side.learner(trial, b"trial", 1e-3)
         differences = learner.upload(0, rows)[1]

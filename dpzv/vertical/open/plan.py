@@ -1,88 +1,45 @@
-"""Every setting that the config leaves open, derived from public sizes: rows, widths and ε."""
+"""The open protocol's plan: a schedule of replies to each client, and the private head's steps."""
 
 import math
-import secrets
-from collections.abc import Mapping
+from typing import Annotated
 
-from dpzv.config import Config
-from dpzv.data.split import Counts
-from dpzv.errors import InputError
-from dpzv.models.task import Task
-from dpzv.privacy import accounting
-from dpzv.privacy.calibration import calibrate, gaussian_multiplier
-from dpzv.privacy.plan import Noise
+from pydantic import Field, NonNegativeInt
+
+from dpzv.privacy.plan import Finite, Noise, Plan, Probability, Stream
 from dpzv.privacy.schedule import Schedule
-from dpzv.vertical.open.footprint import require_server_memory
-from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.methods.base import Defaults, Method, batch_count
-from dpzv.vertical.open.spec import HEAD, EncoderInfo, OpenPlan, ServerSpec, TrainingSpec
-
-# From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
-_LARGE = 2000
+from dpzv.record import Record
+from dpzv.vertical.spec import HEAD, LABELS
 
 
-def derive_plan(
-    config: Config,
-    counts: Counts,
-    task: Task,
-    offers: Mapping[str, EncoderInfo],
-    own_features: int = 0,
-    own_fitted: bool = False,
-    local: bool = False,
-) -> ServerSpec:
-    """Nothing here sees a label or a feature. `local` says that all parties share this machine."""
-    offers = {name: offers[name] for name in config.client_names}
-    signal = counts.train * accounting.gaussian_mu(config.privacy.epsilon, config.privacy.delta)
-    name, reason = _choose_method(config, offers, signal)
-    method = method_class(name)
-    if method.randomises_labels and not task.classes:
-        raise InputError(f"method {name!r} is for classification only")
-    defaults = method.tuning.at(signal)
-    for client, offer in offers.items():
-        if defaults.epochs and not offer.trainable:
-            raise InputError(
-                f'the encoder of client {client!r} has no trainable weights. Use method "frozen".'
-            )
-    directions = config.train.directions or defaults.directions
-    plan = _plan(
-        config, method, _schedule(config, defaults, counts.train), directions, task, signal
-    )
-    reason_not_private = config.why_not_private
-    if config.privacy.insecure_noise_seed is not None:
-        claimed = plan.epsilon_claimed or plan.epsilon
-        plan = plan.model_copy(update={"epsilon": None, "epsilon_claimed": claimed})
-    fitted = own_fitted or any(offer.fitted for offer in offers.values())
-    survives_losses = config.network.on_lost == "continue"
-    terms = TrainingSpec(
-        run=secrets.token_hex(8),
-        method=name,
-        plan=plan,
-        counts=counts,
-        directions=directions,
-        rate=config.train.rate or defaults.rate * min(max(signal / 3000, 0.2), 1.0),
-        start_gain=defaults.start_gain,
-        evaluations=_evaluations(plan.schedule.steps, config.train.evaluations, survives_losses),
-        # A client that may vanish must leave embeddings of the test rows behind.
-        evaluated_rows=counts.validation + counts.test * survives_losses,
-    )
-    large = signal >= _LARGE
-    setup = ServerSpec(
-        terms=terms,
-        task=task,
-        offers=offers,
-        own_features=own_features,
-        head_hidden=(64 if large else 0) if config.head.hidden is None else config.head.hidden,
-        head_rate=config.head.rate or defaults.head_rate * _head_rate(task, signal),
-        protects="nothing"
-        if reason_not_private
-        else "labels"
-        if fitted or method.backpropagates
-        else "labels and features",
-        not_private_because=reason_not_private,
-        method_reason=reason,
-    )
-    require_server_memory(config, setup, local)
-    return setup
+class OpenPlan(Record):
+    schedule: Schedule
+    clients: tuple[str, ...]
+    replies: Noise
+    head: Noise
+    head_steps: NonNegativeInt
+    head_sample_rate: Annotated[Probability, Field(alias="head_rate")]
+    label_epsilon: Finite | None = None  # set where labels are randomised once, in place of noise
+    delta: float
+    epsilon: Finite | None = None  # None: no guarantee holds
+    epsilon_claimed: Finite | None = None  # what a formula that is not ours would report
+
+    @property
+    def privacy(self) -> Plan:
+        # A client knows its batch, so replies get no credit for sampling.
+        steps, batches = self.schedule.steps, self.schedule.batches
+        replies = Stream(event="replies", limit=steps, noise=self.replies, batches=batches)
+        streams = dict.fromkeys(self.clients, replies)
+        streams[HEAD] = Stream(
+            event="head", limit=self.head_steps, noise=self.head, sample_rate=self.head_sample_rate
+        )
+        if self.label_epsilon is not None:
+            streams[LABELS] = Stream(event="labels", limit=1)
+        return Plan(
+            streams=streams,
+            delta=self.delta,
+            epsilon=self.epsilon,
+            label_epsilon=self.label_epsilon,
+        )
 
 
 def with_noise(draft: OpenPlan, epsilon: float, head_share: float, paper: bool = False) -> OpenPlan:
@@ -92,6 +49,9 @@ def with_noise(draft: OpenPlan, epsilon: float, head_share: float, paper: bool =
     without noise, and then no guarantee holds. `paper` sets the replies' noise by the published
     formula; the plan's `epsilon` is still the true one.
     """
+    from dpzv.privacy import accounting
+    from dpzv.privacy.calibration import calibrate, gaussian_multiplier
+
     schedule, clients = draft.schedule, len(draft.clients)
     uses = clients * schedule.uses(schedule.steps)
     shares = {"replies": 1 - head_share, "head": head_share} if uses else {"head": 1.0}
@@ -120,91 +80,3 @@ def paper_multiplier(schedule: Schedule, clients: int, mu: float) -> float:
     It takes credit for batches that the clients can see, so it holds for full batches only.
     """
     return 2 * math.sqrt(clients * schedule.steps) / (schedule.batches * mu)
-
-
-def _choose_method(
-    config: Config, offers: Mapping[str, EncoderInfo], signal: float
-) -> tuple[str, str | None]:
-    if config.method or config.data.dataset:
-        return config.method or "dpzv", None
-    if not all(offer.trainable for offer in offers.values()):
-        why = "an encoder has no trainable weights"
-    elif not any(map(_is_narrow, offers.values())):
-        why = "the embeddings are already wide enough to hold the clients' columns"
-    elif signal < _LARGE:
-        why = f"training rows × μ is {signal:,.0f}, and below {_LARGE:,} its noise outweighs it"
-    else:
-        return "dpzv", None
-    return "frozen", f'method "frozen" was chosen because client training cannot help: {why}'
-
-
-def _is_narrow(offer: EncoderInfo) -> bool:
-    """Bins and one-hots repeat each other, so a few dimensions a column hold most of them."""
-    return offer.width < min(offer.features, max(2 * offer.columns, offer.features / 4))
-
-
-def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:
-    batches = batch_count(rows, config.train.batch_size)
-    epochs = config.train.epochs or defaults.epochs
-    steps = max(round(epochs * batches), 1)
-    if config.train.steps:
-        steps = min(steps, config.train.steps) if config.train.epochs else config.train.steps
-    steps = steps if defaults.epochs else 0
-    return Schedule(rows=rows, batches=batches, steps=steps, seed=config.seed)
-
-
-def _plan(
-    config: Config,
-    method: type[Method],
-    schedule: Schedule,
-    directions: int,
-    task: Task,
-    signal: float,
-) -> OpenPlan:
-    privacy, head, defaults = config.privacy, config.head, method.tuning.at(signal)
-    gaussian = math.isfinite(privacy.epsilon) and not method.randomises_labels
-    draft = OpenPlan(
-        schedule=schedule,
-        clients=config.client_names,
-        replies=Noise(
-            clip=privacy.clip or (_reply_clip(defaults, directions) if gaussian else None)
-        ),
-        head=Noise(
-            clip=head.clip or (_head_clip(task, signal) if gaussian and head.private else None)
-        ),
-        head_steps=head.steps or defaults.head_steps,
-        head_sample_rate=min((head.batch_size or _head_batch(signal)) / schedule.rows, 1.0),
-        delta=privacy.delta,
-    )
-    if math.isinf(privacy.epsilon):
-        return draft
-    if method.randomises_labels:
-        return draft.model_copy(update=dict.fromkeys(("epsilon", "label_epsilon"), privacy.epsilon))
-    share = (privacy.head_share or defaults.head_share) if head.private else 0.0
-    return with_noise(draft, privacy.epsilon, share, paper=privacy.accounting == "paper")
-
-
-def _reply_clip(defaults: Defaults, directions: int) -> float:
-    return defaults.clip * math.sqrt(directions)
-
-
-def _head_batch(signal: float) -> int:
-    """A larger sample than this costs time, and gains nothing against the noise."""
-    return round(min(max(signal / 8, 2048), 4096))
-
-
-def _head_rate(task: Task, signal: float) -> float:
-    """A regression, or two classes, need smaller weights than many classes do."""
-    return {1: 0.1, 2: 0.25 if signal >= _LARGE else 0.5}.get(task.outputs, 1.0)
-
-
-def _head_clip(task: Task, signal: float) -> float:
-    if not task.classes:
-        return 0.25
-    return 1.0 if signal >= _LARGE else 0.5
-
-
-def _evaluations(steps: int, count: int, from_start: bool) -> tuple[int, ...]:
-    """Evenly spaced. The last one is the upload at the end, which is not listed."""
-    points = {steps * point // count for point in range(1, count)} - {0}
-    return tuple(sorted(points | {0} if from_start and steps else points))

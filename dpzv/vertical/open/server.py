@@ -1,103 +1,111 @@
-"""The server while it trains. `Trainer._step` is the one place where replies are made."""
+"""The server of the open protocol. `OpenServer._step` is the one place where replies are made."""
 
+import math
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from dpzv.config import SERVER, Config
 from dpzv.errors import RunError
+from dpzv.models.custom import ModuleSource
 from dpzv.models.task import Loss
 from dpzv.privacy.mechanisms import GaussianMechanism, keep_probability, randomised_labels
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
 from dpzv.privacy.schedule import fingerprint
-from dpzv.runs.usage import Usage
+from dpzv.runs import results
+from dpzv.runs.directory import PartyFiles
+from dpzv.runs.progress import Progress
+from dpzv.runs.usage import Usage, party_device
 from dpzv.transport.messages import EVALUATE, FILL, FINAL, HOLDOUT, STEP, Message, ProtocolError
+from dpzv.vertical.handshake import Welcome
+from dpzv.vertical.open import hyperparameters
 from dpzv.vertical.open.cache import Cache
-from dpzv.vertical.open.head import HeadTraining
+from dpzv.vertical.open.encoder import load_weights
+from dpzv.vertical.open.head import HeadTraining, build_head, head_steps_due
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.spec import LABELS, OpenPlan, ServerSpec
-
-# The shares of the head's steps taken before the first reply, and after the last upload.
-_HEAD_BEFORE, _HEAD_AFTER = 0.05, 0.3
-
-
-def head_steps_due(plan: OpenPlan, client_steps: float) -> int:
-    share = _HEAD_BEFORE + (1 - _HEAD_BEFORE - _HEAD_AFTER) * client_steps / plan.schedule.steps
-    return int(share * plan.head_steps)
+from dpzv.vertical.open.spec import OpenServerSpec
+from dpzv.vertical.protocol import HEAD_FILE, ClientState, ServerSide
+from dpzv.vertical.spec import HEAD, LABELS, AlignedRows
 
 
 @dataclass
-class ClientState:
-    """Where one client stands."""
-
-    filled: bool = False
+class OpenClientState(ClientState):
+    filled: bool = False  # the cache has all its training rows
     arrived: int = 0  # steps whose upload has reached the cache
     evaluated: int = -1  # the step of its latest held-out upload
-    usage: dict[str, Any] | None = None  # set by its last upload
-    lost: bool = False
     staleness: Counter[int] = field(default_factory=Counter)
 
-    @property
-    def finished(self) -> bool:
-        return self.usage is not None
 
+class OpenServer(ServerSide):
+    spec_type = OpenServerSpec
+    read_offer = staticmethod(hyperparameters.read_offer)
+    derive_plan = staticmethod(hyperparameters.derive_plan)
+    new_head = staticmethod(build_head)
 
-class Trainer:
-    """`own` [rows, features] and `targets` [rows] are on the server's device, in split order.
+    clients: dict[str, OpenClientState]
 
-    `observe` gets metrics as keyword arguments. They depend on labels, so they stay here.
-    """
+    @staticmethod
+    def device(config: Config) -> torch.device:
+        return party_device(config, SERVER)
+
+    @staticmethod
+    def load_head(
+        spec: OpenServerSpec, source: ModuleSource | None, files: PartyFiles
+    ) -> nn.Module:
+        return load_weights(build_head(spec, source), files, HEAD_FILE)
 
     def __init__(
         self,
-        setup: ServerSpec,
-        own: Tensor,
-        targets: Tensor,
+        config: Config,
+        spec: OpenServerSpec,
+        rows: AlignedRows,
         head: nn.Module,
         releases: Releases,
-        random: SecretRandom,
-        max_staleness: float,
-        observe: Callable[..., None],
     ) -> None:
-        self.terms = terms = setup.terms
+        device, random = self.device(config), SecretRandom(config.privacy.insecure_noise_seed)
+        self.terms = terms = spec.terms
         self.plan = plan = terms.plan
-        self.head = head
+        self.head = head.to(device)
         self.releases = releases
-        self.seats = {name: ClientState() for name in plan.clients}
-        self.cache = Cache(own, {name: offer.width for name, offer in setup.offers.items()})
-        self._methods = {
-            name: terms.method_for(name, offer) for name, offer in setup.offers.items()
-        }
+        self.metrics = []
+        self.clients = {name: OpenClientState() for name in plan.clients}
+        self.cache = Cache(torch.from_numpy(rows.features).to(device), spec.widths)
+        self._methods = {name: terms.method_for(name, offer) for name, offer in spec.offers.items()}
         self._mechanism = GaussianMechanism(plan.replies, random)
-        self._observe = observe
-        method = method_class(terms.method)
-        self._synchronous = method.synchronous
-        self.max_staleness = 0 if method.synchronous else max_staleness
-        self.targets, keep = targets[: terms.counts.train], 1.0
+        self._pacing = method_class(terms.method).pacing(config.train.max_staleness)
+        labels, keep = torch.from_numpy(rows.labels[: terms.counts.train]), 1.0
+        self.targets = spec.task.targets(labels).to(device)
         if plan.label_epsilon is not None:
-            keep = keep_probability(plan.label_epsilon, setup.task.outputs)
-            self.targets = self._randomised(plan.label_epsilon, setup.task.outputs, random)
-        self._loss = Loss(setup.task, own.device, keep)
-        self.head_training = HeadTraining(
-            head, self._loss, plan, setup.head_rate, method.zeroth_order_head, releases, random
-        )
+            keep = keep_probability(plan.label_epsilon, spec.task.outputs)
+            self.targets = self._randomised(plan.label_epsilon, spec.task.outputs, random)
+        self._loss = Loss(spec.task, device, keep)
+        self.head_training = HeadTraining(self.head, self._loss, spec, releases, random)
 
-    def progress(self) -> list[int]:
-        """How many steps each client that is still there has behind it."""
-        return [self.releases.next_index(n) for n, seat in self.seats.items() if not seat.lost]
+    def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The head is not in it: the log of releases rebuilds the head."""
+        states = {name: vars(state) for name, state in self.clients.items()}
+        return {"cache": self.cache.values}, {"seats": states}
 
-    def entries(self, client: str, kind: str) -> int:
-        """The most tensor entries that the plan allows in such a message."""
+    def restore(self, tensors: Mapping[str, Tensor], fields: Mapping[str, Any]) -> None:
+        self.cache.values.copy_(tensors["cache"])
+        for name, state in fields["seats"].items():
+            staleness = Counter({int(lag): count for lag, count in state["staleness"].items()})
+            self.clients[name] = replace(OpenClientState(**state), arrived=0, staleness=staleness)
+
+    def welcome(self, client: str) -> Welcome:
+        state, step = self.clients[client], self.releases.next_index(client)
+        return Welcome(matched=True, filled=state.filled, next_step=step, finished=state.finished)
+
+    def limit(self, client: str, kind: str) -> int:
         method = self._methods[client]
         if kind != STEP:
             return self._span(kind)[1] * method.link.width
-        rows = self.plan.schedule.largest_batch
-        shape = method.differences_shape(rows)
-        return rows * method.link.width + (torch.Size(shape).numel() if shape else 0)
+        return method.upload_entries(self.plan.schedule.largest_batch)
 
     def handle(self, client: str, message: Message) -> Message | None:
         if message.kind == STEP:
@@ -106,15 +114,47 @@ class Trainer:
             raise ProtocolError("unknown kind of message")
         return self._store(client, message)
 
-    def finish_head(self) -> None:
+    def can_spare(self, client: str) -> bool:
+        return self.clients[client].filled and self.clients[client].evaluated >= 0
+
+    def progress(self) -> Progress:
+        done = sum(map(self.releases.next_index, self.clients))
+        return Progress("training", done, self.plan.schedule.steps * len(self.clients), None)
+
+    def finish(self) -> None:
         self.head_training.train_until(self.plan.head_steps, self.cache.values, self.targets)
 
+    @property
+    def inputs(self) -> Tensor:
+        return self.cache.values
+
+    def steps(self, party: str) -> tuple[int, int]:
+        stream = HEAD if party == SERVER else party
+        lost = self.releases.lost(stream)
+        return self.releases.next_index(stream) - lost, lost
+
+    def describe(self) -> dict[str, Any]:
+        lags: Counter[int] = sum((state.staleness for state in self.clients.values()), Counter())
+        bound = self._pacing.max_staleness
+        plan = self.plan.model_dump(exclude={"epsilon", "epsilon_claimed", "clients"})
+        return {
+            "plan": results.OpenPlan(
+                **plan, directions=self.terms.directions, rate=self.terms.learning_rate
+            ),
+            "staleness": results.Staleness(
+                bound=bound if math.isfinite(bound) else None,
+                max=max(lags, default=0),
+                mean=sum(lag * count for lag, count in lags.items()) / max(lags.total(), 1),
+                counts={str(lag): lags[lag] for lag in sorted(lags)},
+            ),
+        }
+
     def _step(self, client: str, message: Message) -> Message | None:
-        step, seat, method = message.step, self.seats[client], self._methods[client]
+        step, state, method = message.step, self.clients[client], self._methods[client]
         due = self.releases.next_index(client)
         if step < due:  # a retry: whatever it holds, it gets the logged reply or none
             return _reply(step, self.releases.recall(client, step))
-        if step > due or step >= self.plan.schedule.steps or not seat.filled or seat.finished:
+        if step > due or step >= self.plan.schedule.steps or not state.filled or state.finished:
             raise ProtocolError(f"step {step} is outside the schedule")
         batch = self.plan.schedule.batch(step)
         if message.fields.get("batch") != fingerprint(batch):
@@ -122,17 +162,21 @@ class Trainer:
         embeddings = message.floats("embeddings", (len(batch), method.link.width))
         shape = method.differences_shape(len(batch))
         differences = None if shape is None else message.floats("differences", shape)
-        staleness = step - min(self.progress())
-        if staleness > self.max_staleness or not all(s.filled for s in self.seats.values()):
+        answered = self._answered()
+        staleness = step - min(answered.values())
+        if staleness > self._pacing.max_staleness or not self._all_filled():
             return None
 
         device = self.targets.device
         rows = torch.from_numpy(batch).to(device)
         inputs, finite = self.cache.refresh(client, rows, embeddings)
-        seat.arrived = step + 1
-        if self._synchronous and not self._all_arrived(step):
+        state.arrived = step + 1
+        arrived = (max(self.clients[name].arrived, count) for name, count in answered.items())
+        if not self._pacing.may_answer(step, arrived):
             return None
-        self._pace_head()
+        # The head keeps step with the replies, so when it trains depends on public counts only.
+        end = head_steps_due(self.plan, self._pacing.clock(answered.values()))
+        self.head_training.train_until(end, self.cache.values, self.targets)
         targets = self.targets.index_select(0, rows)
         gradients, outputs = self.head_training.gradients.by_inputs(inputs, targets)
         gradients = torch.where(finite, gradients[:, self.cache.columns[client]], 0.0)
@@ -140,35 +184,40 @@ class Trainer:
         reply = self.releases.release(
             client, step, lambda: method.answer(step, gradients, slopes, self._mechanism)
         )
-        seat.staleness[staleness] += 1
+        state.staleness[staleness] += 1
         loss = self._loss.values(outputs, targets).mean()
-        self._observe(kind="step", client=client, step=step, staleness=staleness, loss=loss)
+        self.metrics.append(
+            {"kind": "step", "client": client, "step": step, "staleness": staleness, "loss": loss}
+        )
         return _reply(step, reply)
 
     def _store(self, client: str, message: Message) -> Message | None:
-        kind, step, seat = message.kind, message.step, self.seats[client]
+        kind, step, state = message.kind, message.step, self.clients[client]
         steps = self.plan.schedule.steps
         first, rows = self._span(kind)
         embeddings = message.floats("embeddings", (rows, self._methods[client].link.width))
         usage = message.parse(Usage) if kind == FINAL else None
         allowed = {FILL: (0,), EVALUATE: self.terms.evaluations}.get(kind, (steps,))
-        early = step > self.releases.next_index(client) or (kind == FINAL and seat.evaluated < step)
+        early = step > self.releases.next_index(client) or (
+            kind == FINAL and state.evaluated < step
+        )
         if early or step not in allowed:
             raise ProtocolError(f"a {kind!r} message at step {step} is outside the schedule")
-        if seat.finished or (kind == FILL and seat.filled):
+        if state.finished or (kind == FILL and state.filled):
             return Message(kind, step)
-        if kind == FINAL and self._synchronous and min(self.progress()) < steps:
+        if kind == FINAL and not self._pacing.may_answer(steps - 1, self._answered().values()):
             return None
         self.cache.store(client, first, embeddings)
         if kind == FILL:
-            seat.filled = True
+            state.filled = True
+            self.unsaved = self._all_filled()
         elif usage is not None:
-            seat.filled, seat.usage = True, usage.model_dump()
+            state.filled, state.usage, self.unsaved = True, usage.model_dump(), True
         else:
             before = self._evaluated()
-            seat.evaluated = max(seat.evaluated, step)
+            state.evaluated = max(state.evaluated, step)
             if before < self._evaluated() < steps:
-                self._observe(kind="evaluation", step=self._evaluated())
+                self.metrics.append({"kind": "evaluation", "step": self._evaluated()})
         return Message(kind, step)
 
     def _span(self, kind: str) -> tuple[int, int]:
@@ -179,21 +228,17 @@ class Trainer:
         held_out = {EVALUATE: self.terms.evaluated_rows, HOLDOUT: counts.validation + counts.test}
         return counts.train, held_out.get(kind, 0)
 
+    def _answered(self) -> dict[str, int]:
+        """How many steps each client that is still there has behind it."""
+        return {
+            n: self.releases.next_index(n) for n, state in self.clients.items() if not state.lost
+        }
+
     def _evaluated(self) -> int:
-        return min(seat.evaluated for seat in self.seats.values() if not seat.lost)
+        return min(state.evaluated for state in self.clients.values() if not state.lost)
 
-    def _all_arrived(self, step: int) -> bool:
-        return all(
-            seat.lost or max(seat.arrived, self.releases.next_index(name)) > step
-            for name, seat in self.seats.items()
-        )
-
-    def _pace_head(self) -> None:
-        """The head keeps step with the replies, so when it trains depends on public counts only."""
-        progress = self.progress()
-        done = min(progress) if self._synchronous else sum(progress) / len(progress)
-        end = head_steps_due(self.plan, done)
-        self.head_training.train_until(end, self.cache.values, self.targets)
+    def _all_filled(self) -> bool:
+        return all(state.filled for state in self.clients.values())
 
     def _randomised(self, epsilon: float, classes: int, random: SecretRandom) -> Tensor:
         true = self.targets
@@ -212,3 +257,6 @@ class Trainer:
 def _reply(step: int, value: Tensor | None) -> Message:
     """No tensor means that a crash lost this step, and the client skips it."""
     return Message(STEP, step, tensors={} if value is None else {"reply": value})
+
+
+SERVER_SIDE = OpenServer

@@ -1,27 +1,27 @@
-"""What the parties settle before training. All of it is public among them."""
+"""What the parties of the open protocol settle before training, and what that guarantees."""
 
-from typing import Annotated, Literal
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
 
 from dpzv.config import Config
 from dpzv.config.methods import OPEN_METHODS
 from dpzv.config.schema import check_client_names
 from dpzv.data.split import Counts
-from dpzv.models.task import Task
-from dpzv.privacy.plan import Finite, Noise, Plan, Probability, Stream
-from dpzv.privacy.schedule import Schedule
+from dpzv.privacy.plan import Plan
 from dpzv.record import Record
-from dpzv.transport.messages import ProtocolError
+from dpzv.transport.messages import Message, ProtocolError
+from dpzv.vertical.open.cache import Cache
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Link, Method
+from dpzv.vertical.open.plan import OpenPlan
+from dpzv.vertical.spec import ClientManifest, ServerSpec, TrainingSpec
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Size = Annotated[int, Field(ge=0, lt=2**40)]
-
-# Streams of releases that are not a client's. No client's name starts with "@".
-HEAD = "@head"
-LABELS = "@labels"
 
 # How far a server may go where the config leaves the choice to it. Every default is far below.
 _MOST_DIRECTIONS = 1024
@@ -30,7 +30,7 @@ _LARGEST_FACTOR = 1000.0
 
 
 class EncoderInfo(Record):
-    """The shape of a client's side."""
+    """A client's offer: the shape of its side."""
 
     width: Annotated[_Size, Field(gt=0)]
     columns: _Size  # in its file
@@ -41,55 +41,59 @@ class EncoderInfo(Record):
     upload_noise: bool = False
 
 
-class OpenPlan(Record):
-    """The schedule of replies and the head's steps, from which `privacy` follows."""
-
-    schedule: Schedule
-    clients: tuple[str, ...]
-    replies: Noise
-    head: Noise
-    head_steps: NonNegativeInt
-    head_sample_rate: Annotated[Probability, Field(alias="head_rate")]
-    label_epsilon: Finite | None = None
-    delta: float
-    epsilon: Finite | None = None
-    epsilon_claimed: Finite | None = None  # what a formula that is not ours would report
-
-    @property
-    def privacy(self) -> Plan:
-        # A client knows its batch, so replies get no credit for sampling.
-        steps, batches = self.schedule.steps, self.schedule.batches
-        replies = Stream(event="replies", limit=steps, noise=self.replies, batches=batches)
-        streams = dict.fromkeys(self.clients, replies)
-        streams[HEAD] = Stream(
-            event="head", limit=self.head_steps, noise=self.head, sample_rate=self.head_sample_rate
-        )
-        if self.label_epsilon is not None:
-            streams[LABELS] = Stream(event="labels", limit=1)
-        return Plan(
-            streams=streams,
-            delta=self.delta,
-            epsilon=self.epsilon,
-            label_epsilon=self.label_epsilon,
-        )
-
-
-class TrainingSpec(Record):
-    """What the server tells every client."""
-
-    run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-    method: Annotated[str, Field(max_length=32)]
+class OpenTrainingSpec(TrainingSpec):
     plan: OpenPlan
-    counts: Counts
     directions: PositiveInt
-    rate: _Positive
+    learning_rate: Annotated[_Positive, Field(alias="rate")]
     start_gain: _Positive
     evaluations: tuple[NonNegativeInt, ...]  # the steps before which held-out rows are uploaded
     evaluated_rows: NonNegativeInt
 
+    @property
+    def privacy(self) -> Plan:
+        return self.plan.privacy
+
     def method_for(self, client: str, offer: EncoderInfo) -> Method:
         link = Link(client, offer.width, self.directions, offer.per_unit, self.plan.schedule.seed)
         return method_class(self.method)(link)
+
+    def measurements(self, client: str, offer: EncoderInfo) -> int:
+        """How many nearly linear measurements of one training row reach the server."""
+        schedule, shape = self.plan.schedule, self.method_for(client, offer).differences_shape(1)
+        per_step = offer.width + (math.prod(shape) if shape else 0)
+        return offer.width + schedule.uses(schedule.steps) * per_step
+
+    def reveals_columns(self, client: str, offer: EncoderInfo) -> bool:
+        """Given a measurement per column, a server that knows a few rows can solve for the rest."""
+        return not offer.upload_noise and self.measurements(client, offer) >= offer.columns
+
+    def learns(self, offers: Mapping[str, EncoderInfo]) -> tuple[str, str]:
+        server = "Every row's embedding in the clear, which can reveal the client's columns."
+        if all(offer.upload_noise for offer in offers.values()):
+            server = "Every row's embedding, under the client's own noise and ε."
+        if self.plan.epsilon is None:
+            return server, "The common IDs, and replies that may reveal labels."
+        if not self.plan.schedule.steps:
+            return server, "The common IDs, and no reply."
+        return (
+            server,
+            "The common IDs, and replies that tell no more of a label than ε allows.",
+        )
+
+    def findings(self) -> dict[str, Any]:
+        return {"plan": self.plan.model_dump() | {"directions": self.directions}}
+
+    def disclosure(self, client: str, offer: EncoderInfo) -> dict[str, Any]:
+        return {
+            "width": offer.width,
+            "columns_used": offer.columns,
+            "measurements": self.measurements(client, offer),
+            "uploads_reveal_columns": self.reveals_columns(client, offer),
+            "disclosed_bits_per_row": None,
+        }
+
+    def pack(self, upload: Tensor) -> dict[str, Tensor]:
+        return {"embeddings": upload}
 
     def require_fit(self, client: str, config: Config, counts: Counts) -> None:
         """A client's check, before it allocates anything by these numbers."""
@@ -101,7 +105,7 @@ class TrainingSpec(Record):
             named = False
         # An epoch has at most one step for each row.
         most_steps = train.steps or (train.epochs or _MOST_EPOCHS) * counts.train + 1
-        points = self.evaluations
+        points, rate = self.evaluations, self.learning_rate
         fits = {
             "method": self.method in OPEN_METHODS and config.method in (None, self.method),
             "counts": self.counts == counts,
@@ -115,7 +119,7 @@ class TrainingSpec(Record):
             "plan.schedule.seed": schedule.seed == config.seed,
             "directions": self.directions
             == (train.directions or min(self.directions, _MOST_DIRECTIONS)),
-            "rate": self.rate == (train.rate or min(self.rate, _LARGEST_FACTOR)),
+            "rate": rate == (train.rate or min(rate, _LARGEST_FACTOR)),
             "start_gain": self.start_gain <= _LARGEST_FACTOR,
             "evaluations": len(set(points)) == len(points) <= 1000
             and all(step < schedule.steps for step in points),
@@ -128,19 +132,63 @@ class TrainingSpec(Record):
             )
 
 
-class ServerSpec(Record):
-    """The terms, and the rest of what the server fixes once."""
+class OpenManifest(ClientManifest):
+    """With the server's replies, it determines the encoder."""
 
-    terms: TrainingSpec
-    task: Task
+    terms: OpenTrainingSpec
+    offer: EncoderInfo
+    secret: str  # the seed of the directions
+    scale: float  # the size of a weight, by which updates are scaled
+
+
+class OpenServerSpec(ServerSpec):
+    terms: OpenTrainingSpec
     offers: dict[str, EncoderInfo]
-    own_features: NonNegativeInt
     head_hidden: NonNegativeInt
-    head_rate: _Positive
-    protects: Literal["labels", "labels and features", "nothing"]
-    not_private_because: str | None = None
-    method_reason: str | None = None
+    head_learning_rate: Annotated[_Positive, Field(alias="head_rate")]
 
     @property
-    def head_inputs(self) -> int:
-        return self.own_features + sum(offer.width for offer in self.offers.values())
+    def widths(self) -> dict[str, int]:
+        return {name: offer.width for name, offer in self.offers.items()}
+
+    @property
+    def head_width(self) -> int:
+        """How many inputs the head has."""
+        return self.own_features + sum(self.widths.values())
+
+    @property
+    def epsilon_claimed(self) -> float | None:
+        return self.terms.plan.epsilon_claimed
+
+    def guarantee(self) -> list[str]:
+        plan = self.terms.plan
+        if plan.epsilon is None:
+            lines = [f"This run is NOT private: {self.not_private_because}."]
+        else:
+            what = "label" + ", and its features outside that group" * (self.protects != "labels")
+            lines = [
+                "All that any group of clients receives, whatever they send, is "
+                f"(ε = {plan.epsilon:.4g}, δ = {plan.delta:g})-differentially private for "
+                f"replacing one row's {what}. So are the encoders and the private head."
+            ]
+            if self.protects == "labels":
+                lines.append(
+                    "ε does not cover features: preprocessing was fitted on them, or clients "
+                    "backpropagate through them."
+                )
+        if all(offer.upload_noise for offer in self.offers.values()):
+            return [*lines, "The server sees uploads only under each client's own noise and ε."]
+        clear = "the server sees uploads in the clear, and they can reveal a client's columns"
+        return [*lines, f"Not covered: {clear}."]
+
+    def upload_limit(self, client: str, rows: int) -> int:
+        return rows * self.offers[client].width
+
+    def unpack(self, client: str, message: Message, rows: int) -> Tensor:
+        return message.floats("embeddings", (rows, self.offers[client].width))
+
+    def head_inputs(self, own: Tensor, uploads: Mapping[str, Tensor]) -> Tensor:
+        cache = Cache(own, self.widths)
+        for client, embeddings in uploads.items():
+            cache.store(client, 0, embeddings)
+        return cache.values

@@ -1,6 +1,7 @@
 """Upload noise: a client's own guarantee for its features, against the server."""
 
 import math
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from dpzv.privacy.releases import Releases
 from dpzv.record import Record
 from dpzv.transport.messages import EVALUATE, FILL, FINAL, HOLDOUT, PREDICT, STEP
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.spec import EncoderInfo, TrainingSpec
+from dpzv.vertical.open.spec import EncoderInfo, OpenManifest, OpenTrainingSpec
 
 
 class UploadPlan(Record):
@@ -25,7 +26,7 @@ class UploadPlan(Record):
 
 
 def require_separate_uploads(fitted: bool, method: str | None) -> None:
-    if fitted or (method is not None and method_class(method).backpropagates):
+    if not method_class(method or "dpzv").keeps_rows_apart(fitted):
         raise InputError(
             "upload.epsilon would not be true: one row could move the others' uploads through "
             "fitted preprocessing or backpropagation. State every column's range or categories, "
@@ -34,7 +35,7 @@ def require_separate_uploads(fitted: bool, method: str | None) -> None:
 
 
 def plan_uploads(
-    terms: TrainingSpec,
+    terms: OpenTrainingSpec,
     offer: EncoderInfo,
     epsilon: float,
     delta: float,
@@ -67,16 +68,21 @@ class UploadNoise:
     def __init__(
         self,
         plan: UploadPlan,
-        terms: TrainingSpec,
-        features: int,
-        releases: Releases,
-        random: SecretRandom,
+        manifest: OpenManifest,
+        folder: Path,
+        insecure_seed: int | None,
+        new: bool,
     ) -> None:
+        if new:
+            Releases.create(folder, manifest.terms.run, plan.limits)
         self.plan = plan
-        self.releases = releases
-        self._evaluations = terms.evaluations
-        self._features = features
-        self._mechanism = GaussianMechanism(plan.noise, random)
+        self.releases = Releases(folder, manifest.terms.run, plan.limits)
+        self._evaluations = manifest.terms.evaluations
+        self._features = manifest.offer.features
+        self._mechanism = GaussianMechanism(plan.noise, SecretRandom(insecure_seed, folder.name))
+
+    def close(self) -> None:
+        self.releases.close()
 
     def step(
         self, step: int, embeddings: Tensor, differences: Tensor | None

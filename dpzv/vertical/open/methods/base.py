@@ -1,13 +1,20 @@
-"""What a method adds to the one client loop and the one server."""
+"""What a method adds to the one client loop and the one server.
+
+`Method` behaves as DPZV does, and a subclass overrides what it does differently.
+"""
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 from torch import Tensor, nn
 
+from dpzv.models.task import Task
 from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.vertical.open.plan import OpenPlan, with_noise
+from dpzv.zeroth.estimators import DenseEstimator
 
 _BATCHES = 8
 _LARGEST_BATCH = 8192
@@ -24,7 +31,7 @@ class Defaults:
 
     epochs: float  # 0: the clients never train, whatever the config says
     directions: int = 1
-    rate: float = 1.0  # a multiple of the rule in `vertical.open.plan`
+    rate: float = 1.0  # a multiple of the rule in `hyperparameters`
     clip: float = 1.0  # times √directions
     start_gain: float = 0.2  # a small random start lets training outweigh it
     head_share: float = 0.5
@@ -57,6 +64,21 @@ class Link:
     seed: int
 
 
+@dataclass(frozen=True)
+class Pacing:
+    """Asynchronous: a client waits only when it is `max_staleness` steps ahead of the slowest."""
+
+    max_staleness: float
+
+    def may_answer(self, step: int, uploads: Iterable[int]) -> bool:
+        """`uploads` counts each client's steps that have reached the server."""
+        return True
+
+    def clock(self, answered: Collection[int]) -> float:
+        """How far the run has come, from each client's count of replies."""
+        return sum(answered) / len(answered)
+
+
 class Learner(Protocol):
     """A method's client side. `inputs` are the batch's [rows, features]."""
 
@@ -68,21 +90,52 @@ class Learner(Protocol):
 
 
 class Method(ABC):
+    """The class makes the choices of a whole run, and an instance serves one client."""
+
     tuning: ClassVar[Tuning]
-    synchronous: ClassVar[bool] = False  # a step waits for every client's upload
-    backpropagates: ClassVar[bool] = False  # then ε cannot cover the clients' features
-    replies_by_row: ClassVar[bool] = False  # rather than with K scalars
-    zeroth_order_head: ClassVar[bool] = False
-    randomises_labels: ClassVar[bool] = False  # and adds no other noise
 
     def __init__(self, link: Link) -> None:
         self.link = link
 
+    # The plan
+
+    @classmethod
+    def trains_encoders(cls) -> bool:
+        return bool(cls.tuning.weak.epochs)
+
+    @classmethod
+    def require_task(cls, task: Task) -> None:
+        """Refuse a task that this method cannot learn."""
+        return
+
+    @classmethod
+    def default_clip(cls, usual: float) -> float | None:
+        """For a private run whose config states no clip norm."""
+        return usual
+
+    @classmethod
+    def calibrate(cls, draft: OpenPlan, epsilon: float, head_share: float, paper: bool) -> OpenPlan:
+        """`draft`, with whatever makes it ε-DP."""
+        return with_noise(draft, epsilon, head_share, paper)
+
+    @classmethod
+    def keeps_rows_apart(cls, fitted: bool) -> bool:
+        """Whether a row's features reach no other row's upload, so that an ε can cover them."""
+        return not fitted
+
+    # The client
+
     @abstractmethod
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner: ...
 
+    def optimiser(self, encoder: nn.Module, stated: str | None) -> str:
+        return "sgd"
+
     def differences_shape(self, rows: int) -> tuple[int, ...] | None:
         return None
+
+    def upload_entries(self, rows: int) -> int:
+        return rows * self.link.width + math.prod(self.differences_shape(rows) or (0,))
 
     def reply_size(self, rows: int) -> int:
         return self.link.directions
@@ -91,9 +144,25 @@ class Method(ABC):
         """About how many float32 entries a client's step holds at once, at least."""
         return 4 * rows * self.link.width
 
-    @abstractmethod
+    # The server
+
+    @classmethod
+    def pacing(cls, max_staleness: float) -> Pacing:
+        return Pacing(max_staleness)
+
+    @classmethod
+    def head_estimator(cls, head: nn.Module, seed: int) -> DenseEstimator | None:
+        """What stands in for the head's per-row gradients. None: they are exact."""
+        return None
+
+    @classmethod
+    def head_step_bytes(cls, inputs: int, hidden: int, weights: int) -> tuple[int, int]:
+        """About what a step of the head holds: for each sampled row, and for its noise."""
+        return 32 * inputs + 40 * hidden, 24 * weights  # clipping and sums are in float64
+
     def server_entries(self, rows: int) -> int:
-        """The same for `answer`, whose clipping and noise are in float64."""
+        """As `client_entries`, for `answer`, whose clipping and noise are in float64."""
+        return 8 * rows * self.link.width
 
     @abstractmethod
     def answer(

@@ -4,12 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.privacy.mechanisms import GaussianMechanism
-from dpzv.vertical.open.methods.base import Defaults, Learner, Method, Tuning
-from dpzv.vertical.open.methods.vafl import first_order
+from dpzv.vertical.open.methods.base import Defaults, Learner, Tuning
+from dpzv.vertical.open.methods.vafl import FirstOrder, first_order
 from dpzv.zeroth.directions import Directions
 
 
-class Czofo(Method):
+class Czofo(FirstOrder):
     """The directions perturb the whole batch's embeddings, and come from the public seed."""
 
     tuning = Tuning(
@@ -18,7 +18,6 @@ class Czofo(Method):
             epochs=10, directions=128, rate=0.5, clip=0.1, start_gain=0.5, head_rate=4.0
         ),
     )
-    backpropagates = True
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
         def at_embeddings(step: int, rows: int, reply: Tensor) -> Tensor:

@@ -63,7 +63,18 @@ def first_order(encoder: nn.Module, at_embeddings: Callable[[int, int, Tensor], 
     return Backpropagation(encoder, at_embeddings)
 
 
-class Vafl(Method):
+class FirstOrder(Method):
+    """A method whose clients backpropagate what the reply says about their embeddings."""
+
+    @classmethod
+    def keeps_rows_apart(cls, fitted: bool) -> bool:
+        return False  # a row's features shape the gradient, and so every later upload
+
+    def optimiser(self, encoder: nn.Module, stated: str | None) -> str:
+        return stated or ("adamw" if isinstance(encoder, DeepEncoder) else "sgd")
+
+
+class Vafl(FirstOrder):
     """Each row's gradient goes back to the client, clipped and noised on its own."""
 
     tuning = Tuning(
@@ -74,8 +85,6 @@ class Vafl(Method):
         # Without noise this is `label-rr` without its lies, so it takes that one's settings.
         exact=Defaults(epochs=20, start_gain=0.05, head_rate=2.0),
     )
-    backpropagates = True
-    replies_by_row = True
 
     def learner(self, encoder: nn.Module, secret: bytes, smoothing: float) -> Learner:
         return first_order(encoder, lambda step, rows, reply: reply)
