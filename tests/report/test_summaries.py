@@ -108,3 +108,17 @@ def test_a_sealed_check_says_the_same_before_anything_is_spent(capsys):
 
 def test_a_chance_is_not_rounded_to_a_pure_guess():
     assert [chance(share) for share in (0.504, 0.7311, 0.997)] == ["50.4%", "73%", "99.7%"]
+
+
+def test_a_lost_client_upload_noise_and_lost_rows_are_shown(released, capsys, tmp_path):
+    unknown = dict.fromkeys(("pid", "device", "peak_memory_bytes"))
+    released["parties"]["bank"] |= unknown | {"lost": True, "rows": 200, "rows_lost": 40}
+    released["parties"]["telecom"] |= {"upload_epsilon": 50, "upload_delta": 1e-6}
+    released["rows"]["unlabelled"] = 1
+    show_result(VerticalResult(**released))
+    assert "bank lost 40 12 10.9 kB 539 B n/a" in " ".join(capsys.readouterr().out.split())
+    page = page_text(tmp_path, released)
+    assert "bank lost 12 0 10.9 kB 539 B n/a" in page
+    assert "telecom have noise of their own: ε = 50 and δ = 1e-06 against the server." in page
+    assert "bank 200 40 20.0%" in page
+    assert "1 row had no label." in page
