@@ -25,10 +25,12 @@ class SecretRandom:
         self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
         self._normals = torch.empty(0, dtype=torch.float64)  # drawn, and not yet handed out
 
+    def words(self, count: int) -> NDArray[np.uint64]:
+        return np.frombuffer(self._stream.update(bytes(8 * count)), "<u8")
+
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Midpoints of 2^52 equal cells of (0, 1)."""
-        words = np.frombuffer(self._stream.update(bytes(8 * count)), "<u8")
-        draws: NDArray[np.float64] = ((words >> 12) + 0.5) * 2.0**-52
+        draws: NDArray[np.float64] = ((self.words(count) >> 12) + 0.5) * 2.0**-52
         return draws
 
     def normal(self, count: int) -> Tensor:

@@ -34,6 +34,7 @@ class Planner(Handshake):
         self, config: Config, supplied: InMemoryInputs, local: bool, purpose: Purpose = "check"
     ) -> None:
         self._side_type = server_side(config.protocol)
+        self._side_type.require_support(config)
         self._device = self._side_type.device(config)
         self.dataset, self.labels, self._task = open_server(config, supplied)
         settings = {name: shared_settings(config, name, local) for name in config.client_names}

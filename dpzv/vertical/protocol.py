@@ -136,15 +136,19 @@ class ServerSide(ABC):
     metrics: list[dict[str, Any]]  # rows for metrics.jsonl
     unsaved: bool = False  # a checkpoint is needed, as a client will not send this again
 
-    @classmethod
+    @staticmethod
+    def require_support(config: Config) -> None:
+        """Refuse a config that this machine cannot train, before any client is awaited."""
+        return
+
+    @staticmethod
     @abstractmethod
-    def read_offer(cls, config: Config, client: str, message: Message) -> Record:
+    def read_offer(config: Config, client: str, message: Message) -> Record:
         """Raises a `Refusal` for a client that cannot take part as it is."""
 
-    @classmethod
+    @staticmethod
     @abstractmethod
     def derive_plan(
-        cls,
         config: Config,
         counts: Counts,
         task: Task,
@@ -155,19 +159,19 @@ class ServerSide(ABC):
     ) -> ServerSpec:
         """From public sizes alone. `local` says that all parties share this machine."""
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def device(cls, config: Config) -> torch.device:
+    def device(config: Config) -> torch.device:
         """Where the heads run."""
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def new_head(cls, spec: Any, source: ModuleSource | None, device: torch.device) -> nn.Module:
+    def new_head(spec: Any, source: ModuleSource | None, device: torch.device) -> nn.Module:
         """The private head at its start. A user's own is refused here if it cannot be trained."""
 
-    @classmethod
+    @staticmethod
     @abstractmethod
-    def load_head(cls, spec: Any, source: ModuleSource | None, files: PartyFiles) -> nn.Module:
+    def load_head(spec: Any, source: ModuleSource | None, files: PartyFiles) -> nn.Module:
         """The private head of a finished run."""
 
     @abstractmethod

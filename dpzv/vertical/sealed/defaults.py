@@ -31,6 +31,11 @@ class Shares:
     head: tuple[float, ...]
 
 
+def usual_bits(table: bool) -> int:
+    """The cap on a row's bits, for a client that holds a plain `table`, or else images or text."""
+    return _TABLE_BITS if table else _OTHER_BITS
+
+
 def most_scores(task: Task) -> int:
     return max(task.outputs - 1, 1)
 
@@ -43,11 +48,10 @@ def default_upload(
     *,
     encrypted: bool,
     server_has_columns: bool,
-    tables: bool,
+    budget: int,
 ) -> Upload:
-    """`rows` counts the training rows, and `tables` says that every client holds a plain table."""
-    budget = _TABLE_BITS if tables else _OTHER_BITS
-    scores = min(most_scores(task), _MOST_SCORES, budget // 3)
+    """`rows` counts the training rows, and `budget` the bits that a client may send about each."""
+    scores = min(most_scores(task), _MOST_SCORES, max(budget // 3, 1))
     # A second round halves what each release gets, and only corrects for other parties' columns.
     precision = rows * epsilon / math.sqrt(clients)
     shared = clients + server_has_columns > 1

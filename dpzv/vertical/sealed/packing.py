@@ -6,7 +6,7 @@ Their product then holds that direction's sum for column j at B·(c·d + j + 1) 
 pair of coefficients meets there, even where the product wraps round.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -70,14 +70,6 @@ class Layout:
     def answer_shape(self) -> tuple[int, ...]:
         return self.directions, self.columns
 
-    def narrowed(self, directions: int) -> "Layout":
-        """For a client that asks for fewer sums than it may, of the same encrypted targets."""
-        if not 1 <= directions <= self.directions:
-            raise MalformedWords(
-                f"The request is for {directions} directions, not 1 to {self.directions}."
-            )
-        return replace(self, directions=directions)
-
     def block(self, index: int) -> slice:
         return slice(index * self.block_rows, min((index + 1) * self.block_rows, self.rows))
 
@@ -105,6 +97,11 @@ class Layout:
 
 class MalformedWords(ValueError):
     """A peer's array cannot be used. The text rests on that array alone, so the peer may see it."""
+
+
+def most_request_words(directions: int, columns: int) -> int:
+    """In any layout of up to that many directions."""
+    return directions * (DEGREE + _LARGEST_GROUP * columns)
 
 
 def choose_layout(rows: int, columns: int, directions: int, noise_std: float = 0.0) -> Layout:

@@ -12,7 +12,6 @@ Steps 2 to 4 take the place of noise flooding (IACR ePrint 2020/685). Decryption
 them, so only the simulation in the tests notices when one is missing.
 """
 
-import os
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.privacy.randomness import SecretRandom
 from dpzv.vertical.sealed.bfv import (
     DATA_PRIMES,
     DEGREE,
@@ -130,14 +130,14 @@ class EncryptedTargets:
         key = bfv.public_key(np.stack([public_key, pinned_half(run_id, key_number)]))
         self._encryptor = bfv.seal.Encryptor(bfv.context, key)
 
-    def request(self, queries: QueryRows) -> Generator[float, None, Request]:
+    def request(self, queries: QueryRows, random: SecretRandom) -> Generator[float, None, Request]:
         """Yields the share of the work that is done, about twice a second, and returns a request.
 
         It holds one block of Q at a time, and 0.4 MB for each group of directions.
         """
         layout = self._layout
-        random = np.frombuffer(os.urandom(8 * layout.groups * len(layout.outputs)), np.uint64)
-        masks = random.reshape(layout.groups, -1) % np.uint64(PLAIN_MODULUS)
+        draws = random.words(layout.groups * len(layout.outputs))
+        masks = draws.reshape(layout.groups, -1) % np.uint64(PLAIN_MODULUS)
         words: list[Words] = []
         total = layout.groups * (_MASK_WORK + layout.blocks + _SWITCH_WORK)
         done = reported = 0

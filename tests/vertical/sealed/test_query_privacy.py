@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from dpzv.privacy.randomness import SecretRandom
 from dpzv.vertical.sealed.bfv import DEGREE, PLAIN_MODULUS, PRIMES, moduli, scheme
 from dpzv.vertical.sealed.packing import Layout
 from dpzv.vertical.sealed.queries import quantise_queries
@@ -57,7 +58,7 @@ def observed(client, queries):
     """A request, and each of its ciphertexts as it was before step 3."""
     totals, switch_down = [], client._switch_down
     client._switch_down = lambda total: totals.append(total) or switch_down(total)
-    steps = client.request(queries.__getitem__)
+    steps = client.request(queries.__getitem__, SecretRandom())
     try:
         while True:
             next(steps)

@@ -40,7 +40,7 @@ def client_of(key, layout, targets):
 
 
 def ask(client, queries, progress=None):
-    steps = client.request(queries.__getitem__)
+    steps = client.request(queries.__getitem__, SecretRandom())
     try:
         while True:
             (progress if progress is not None else []).append(next(steps))
@@ -101,20 +101,6 @@ def test_the_sums_of_the_most_rows_keep_their_sign_under_any_mask(mask):
     rows = choose_layout(2**23 - 1, 1, 1).rows
     answer = np.uint64([[(mask + total * SUM_SCALE) % PLAIN_MODULUS for total in (rows, -rows)]])
     assert unmask(answer, np.uint64([[mask, mask]])).tolist() == [[rows, -rows]]
-
-
-@seal
-def test_a_client_may_ask_for_fewer_directions_of_the_same_targets(key):
-    most = choose_layout(100, 2, 64)
-    fewer = most.narrowed(5)
-    queries, targets = random_case(fewer)
-    client = EncryptedTargets(fewer, "run", 0, key.public_key, key.encrypt(most, targets))
-    request = ask(client, queries)
-    sums = unmask(key.answer(fewer, request.words, mechanism()), request.masks)
-    assert np.array_equal(sums * SUM_SCALE, queries.astype(np.int64).T @ targets)
-    for directions in 0, 65:
-        with pytest.raises(MalformedWords, match="not 1 to 64"):
-            most.narrowed(directions)
 
 
 @seal
