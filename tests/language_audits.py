@@ -23,7 +23,7 @@ SECRETS = [
 
 def write_secrets(path, rows=SECRETS, header=HEADER):
     with path.open("w", newline="", encoding="utf-8") as file:
-        csv.generator(file).writerows([header, *rows])
+        csv.writer(file).writerows([header, *rows])
     return path
 
 

@@ -6,6 +6,7 @@ import random
 import tiny
 
 from dpzv.finetuning.config import build_finetune
+from dpzv.runs.process import Interrupted
 
 WORDS = {"bad": "terrible", "good": "great"}
 
@@ -45,3 +46,13 @@ def tree(folder, family="roberta", task="prompt"):
 
 def config(folder, settings=None, family="roberta", task="prompt"):
     return build_finetune(tree(folder, family, task), settings)
+
+
+def stop_at(step):
+    """A `report` that interrupts the run after that many steps."""
+
+    def report(progress):
+        if progress.phase == "training" and progress.done == step:
+            raise Interrupted("a test")
+
+    return report

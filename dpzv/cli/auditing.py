@@ -23,6 +23,8 @@ def audit(
     """
     from dpzv.audits.verdict import EXCEEDED
     from dpzv.config.loading import is_finetune, parse_settings, read_toml
+    from dpzv.runs.audit_results import Audit
+    from dpzv.runs.directory import AUDIT_FILE
 
     show_logs()
     overrides = parse_settings(settings or ())
@@ -32,12 +34,13 @@ def audit(
         from dpzv.audits.vertical import audit_vertical as run_audit
     try:
         with live_progress() as progress:
-            document = run_audit(config, overrides, out, announce, progress)
+            run_audit(config, overrides, out, announce, progress)
     except Interrupted as signal_name:
         raise RunError(
             f"interrupted by {signal_name}. An audit cannot resume. What it had finished, if "
             f"anything, is in {out}."
         ) from None
-    say("", *document["summary"], f"The audit is in {out}, with report.html")
-    if document["verdict"] == EXCEEDED:
-        raise RunError(document["statement"][0])
+    found = Audit.read(out / AUDIT_FILE)
+    say("", *found.summary, f"The audit is in {out}, with report.html")
+    if found.verdict == EXCEEDED:
+        raise RunError(found.statement[0])

@@ -1,12 +1,14 @@
 """`dpzv finetune`."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from dpzv.cli.options import ConfigPath, Out, Resume, Settings, run_directory
 from dpzv.report.terminal import live_progress, say, say_table, show_logs
 from dpzv.text import figure, size
+
+if TYPE_CHECKING:
+    from dpzv.runs.results import FinetuneResult
 
 _METRICS = {
     "accuracy": "accuracy",
@@ -33,27 +35,27 @@ def finetune(
     _show(result, out)
 
 
-def _show(result: Mapping[str, Any], out: Path) -> None:
-    model, party = result["model"], result["parties"]["server"]
+def _show(result: "FinetuneResult", out: Path) -> None:
+    model, party = result.model, result.parties["server"]
     say(
         "",
-        f"Method {result['method']} tuned {model['tuned_weights']:,} of {model['weights']:,} "
-        f"weights ({model['tune']}) on {result['rows']['train']:,} rows: {party['steps']:,} steps "
-        f"in {result['train_seconds']:.1f} s, with a peak of {size(party['peak_memory_bytes'])}.",
-        *(f"- {text}" for text in result["privacy"]["statement"]),
+        f"Method {result.method} tuned {model.tuned_weights:,} of {model.weights:,} "
+        f"weights ({model.tune}) on {result.rows.train:,} rows: {party.steps:,} steps "
+        f"in {result.train_seconds:.1f} s, with a peak of {size(party.peak_memory_bytes or 0)}.",
+        *(f"- {text}" for text in result.privacy.statement),
         "",
     )
     scores = {
-        f"{part}, {name}": result[part + suffix]
+        f"{part}, {name}": getattr(result, part + suffix)
         for part in ("validation", "test")
         for name, suffix in (("untrained", "_untrained"), ("tuned", ""))
-        if result[part]
+        if getattr(result, part)
     }
     if keys := [key for key in _METRICS if any(key in found for found in scores.values())]:
         rows = ([name, *(figure(found.get(key)) for key in keys)] for name, found in scores.items())
         say_table(["rows, model", *(_METRICS[key] for key in keys)], rows)
-    if party["steps_skipped"]:
-        say(f"{party['steps_skipped']:,} steps were lost in interruptions, and stay charged.")
+    if party.steps_skipped:
+        say(f"{party.steps_skipped:,} steps were lost in interruptions, and stay charged.")
     say(f"The run is in {out}")
-    if model["folder"]:
-        say(f"The model is in {out / model['folder']}, and loads with from_pretrained")
+    if model.folder:
+        say(f"The model is in {out / model.folder}, and loads with from_pretrained")

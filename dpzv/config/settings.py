@@ -4,7 +4,6 @@ A stored run or a peer of an earlier release does not know the keys that were ad
 behaves as their defaults do. So a new key's default must be what the program did without it.
 """
 
-import fnmatch
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -59,12 +58,6 @@ def lasting_settings(config: Config, party: str) -> Settings:
 def fixed_settings(config: BaseModel) -> Settings:
     """What a run of any other schema must keep: every key that is not marked FREE."""
     return _settings(flatten(config.model_dump()), _at_default(config), marked(config, FREE))
-
-
-def all_settings_but(config: BaseModel, free: Iterable[str]) -> Settings:
-    flat = flatten(config.model_dump())
-    keys = {key for pattern in free for key in fnmatch.filter(flat, pattern)}
-    return _settings(flat, _at_default(config), keys)
 
 
 def first_difference(

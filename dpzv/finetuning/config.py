@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import Field, model_validator
 
 from dpzv.config.loading import is_finetune, overridden, read_tree, validate
+from dpzv.config.marks import FREE
 from dpzv.config.schema import (
     Budget,
     Columns,
@@ -19,7 +20,7 @@ from dpzv.config.schema import (
     Section,
     Width,
 )
-from dpzv.config.settings import Settings, all_settings_but
+from dpzv.config.settings import Settings, fixed_settings
 from dpzv.data.catalogue import DATASETS, Texts
 from dpzv.errors import InputError
 
@@ -53,42 +54,26 @@ def glue_columns(name: str) -> Texts:
 
 Task = Literal["prompt", "classifier", "next-token"]
 
-# Where files lie and how the work is cut may change between attempts.
-_FREE = (
-    "device",
-    "data.root",
-    "data.train",
-    "data.validation",
-    "data.test",
-    "model.name",  # its weights are compared instead
-    "model.cache_*",
-    "model.save",
-    "privacy.ledger",
-    "privacy.clipping",
-    "train.micro_batch",
-    "train.evaluations",
-)
-
 
 class Model(Section):
-    name: Name
+    name: Annotated[Name, FREE]  # a resumed run compares its weights instead
     tune: Literal["full", "head", "top-k", "lora"] | None = None
     top_k: Count = 1
     lora_rank: Annotated[int, Field(gt=0, le=1024)] = 8
     precision: Literal["fp32", "bf16"] = "fp32"
     tie_embeddings: bool | None = None
     max_tokens: Count | None = None
-    cache_megabytes: Annotated[int, Field(ge=0)] = 1000
-    cache_dir: str | None = None
-    save: bool = True
+    cache_megabytes: Annotated[int, Field(ge=0), FREE] = 1000
+    cache_dir: Annotated[str | None, FREE] = None
+    save: Annotated[bool, FREE] = True
 
 
 class Data(Section):
     dataset: Literal["sst2", "qnli", "qqp"] | None = None
-    root: str | None = None
-    train: str | None = None
-    validation: str | None = None
-    test: str | None = None
+    root: Annotated[str | None, FREE] = None
+    train: Annotated[str | None, FREE] = None
+    validation: Annotated[str | None, FREE] = None
+    test: Annotated[str | None, FREE] = None
     text: Columns | None = None
     label: Name | None = None
     classes: Names | None = None
@@ -121,7 +106,7 @@ class Prompt(Section):
 
 class Privacy(Budget):
     delta_exponent: Annotated[float, Field(ge=1, le=2)] | None = None
-    clipping: Literal["ghost", "per-sample"] = "ghost"
+    clipping: Annotated[Literal["ghost", "per-sample"], FREE] = "ghost"
     sampling: Literal["poisson", "shuffle"] | None = None
 
 
@@ -129,20 +114,20 @@ class Train(Section):
     steps: Count | None = None
     epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
     batch_size: Count | None = None
-    micro_batch: Count | None = None
+    micro_batch: Annotated[Count | None, FREE] = None
     pad: bool = False
     directions: Width | None = None
     smoothing: Annotated[float, Field(ge=1e-6, le=1)] = 1e-3
     learning_rate: Positive | None = None
     rate: Positive = 1.0
-    evaluations: Annotated[int, Field(ge=0, le=1000)] = 4
+    evaluations: Annotated[int, Field(ge=0, le=1000), FREE] = 4
 
 
 class FinetuneConfig(Section):
     method: Literal["dpzero", "mezo", "dp-sgd", "sgd"] = "dpzero"
     task: Task | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    device: Device = "auto"
+    device: Annotated[Device, FREE] = "auto"
     model: Model
     data: Data
     prompt: Prompt = Prompt()
@@ -207,7 +192,7 @@ class FinetuneConfig(Section):
 
     def lasting_settings(self) -> Settings:
         """What a run must keep when it resumes."""
-        return all_settings_but(self, _FREE)
+        return fixed_settings(self)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,20 +1,18 @@
-"""The Hugging Face model: loading it, running it on a batch, and saving it."""
+"""The Hugging Face model: loading it, and running it with logits only where a loss is taken."""
 
-import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dpzv import storage
-from dpzv.errors import InputError, RunError
+from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.tokenisation import Batch, Example, TextProcessor
 from dpzv.models.custom import seeded
+from dpzv.models.fingerprint import Fingerprint
 from dpzv.models.pretrained import computing, import_extra, load_config, load_model, load_tokenizer
 from dpzv.models.tuning import tune
 
@@ -37,6 +35,9 @@ class LanguageModel:
         self._over_vocabulary = self.task == "prompt" and config.prompt.loss == "vocabulary"
         self._first_order = config.first_order
         self._options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
+        # Of the untrained model, so that a cache or a resumed run can tell another one.
+        self.fingerprint = Fingerprint.of(self.module).extended(str(self.processor.label_tokens))
+        self.weight_count = sum(weight.numel() for weight in self.module.parameters())
 
     def batch(self, examples: Sequence[Example], tokens: int | None = None) -> Batch:
         return self.processor.collate(examples, self.device, tokens)
@@ -244,29 +245,3 @@ def _unfreeze(model: Any, config: FinetuneConfig) -> None:
     tune(model.base_model, mode, config.model.top_k, config.model.lora_rank)
     if mode == "head" and not config.caches_states:
         output_layer(model).requires_grad_(True)
-
-
-MODEL_FOLDER = "model"
-CARD_FILE = "dpzv.json"
-
-
-def save_model(model: LanguageModel, folder: Path, card: Mapping[str, Any]) -> None:
-    """The folder is whole or absent. `card` must hold nothing that ε does not cover."""
-    from safetensors import SafetensorError
-
-    partial, module = folder.with_name(f".{folder.name}.partial"), model.module
-    for stale in partial, folder:  # of an attempt that died before its result was written
-        shutil.rmtree(stale, ignore_errors=True)
-    try:
-        module.save_pretrained(partial)
-        # Vectors are float32 even in a bf16 run, and loading must not round them.
-        module.config.dtype = torch.float32
-        module.config.save_pretrained(partial)
-        model.processor.tokenizer.save_pretrained(partial)
-    except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        raise RunError(f"cannot write {folder}: {error}. Make room, and add --resume.") from error
-    storage.write_json(partial / CARD_FILE, card, 0o644)
-    for path in partial.iterdir():
-        storage.sync(path)
-    storage.rename(partial, folder)

@@ -55,12 +55,9 @@ class ZerothOrderOptimiser:
         mechanism: GaussianMechanism,
         probes: int,
     ) -> None:
-        self._trainable, self._hyperparameters, self._mechanism = (
-            trainable,
-            hyperparameters,
-            mechanism,
-        )
-        plan, self._weights = hyperparameters.plan, trainable.weights
+        self._trainable, self._weights, self._mechanism = trainable, trainable.weights, mechanism
+        self._hyperparameters = hyperparameters
+        self._plan = plan = hyperparameters.plan
         # The guarantee holds for any directions, so they may come from the public seed.
         self._directions, self._smoothing = Directions(f"finetune {plan.seed}".encode()), smoothing
         drawn = self._directions, hyperparameters.directions, smoothing
@@ -82,19 +79,17 @@ class ZerothOrderOptimiser:
 
     @property
     def clip(self) -> float | None:
-        return (
-            self._hyperparameters.plan.noise.clip if self._clip is None else self._clip.norm.item()
-        )
+        return self._plan.noise.clip if self._clip is None else self._clip.norm.item()
 
     def trial_step(self) -> None:
         """Meet on made-up rows any failure, which would otherwise come after ε is charged."""
         one = LayeredEstimator(self._weights, self._directions, 1, self._smoothing)
-        one.probe(self._hyperparameters.plan.steps, self._trainable.trial_pass())
+        one.probe(self._plan.steps, self._trainable.trial_pass())
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
         slopes = self.slopes(step, "train", rows)
         bounded = slopes if self._clip is None else self._clip.rows(slopes)
-        return self._mechanism.sum(bounded) / self._hyperparameters.plan.divisor
+        return self._mechanism.sum(bounded) / self._plan.divisor
 
     def apply(self, step: int, released: Tensor) -> None:
         unit = 1.0 if self._clip is None else self._clip.norm.item()
@@ -124,7 +119,7 @@ class ZerothOrderOptimiser:
         trainable = self._trainable
         if isinstance(trainable, CachedHead):
             return self._head_slopes(trainable, step, split, rows)
-        if split != "train" or not self._hyperparameters.plan.noise.clip:
+        if split != "train" or not self._plan.noise.clip:
             packed = trainable.passes(split, rows)
             return torch.cat([self._layered.probe(step, losses)[1].cpu() for losses in packed])
         groups, slopes = [], []
@@ -160,7 +155,7 @@ class FirstOrderOptimiser:
         mechanism: GaussianMechanism,
     ) -> None:
         self._trainable, self._hyperparameters = trainable, hyperparameters
-        self._weights = trainable.weights
+        self._weights, self._plan = trainable.weights, hyperparameters.plan
         self.clip = hyperparameters.plan.noise.clip
         self._private = (
             PrivateGradient(trainable.module, clipping, mechanism) if self.clip else None
@@ -184,7 +179,7 @@ class FirstOrderOptimiser:
             self._adam.zero_grad()
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        divisor = self._hyperparameters.plan.divisor
+        divisor = self._plan.divisor
         if self._private is not None:
             passes = self._trainable.fixed_passes("train", rows)
             self._private.release((losses for _, losses in passes), divisor)
@@ -194,11 +189,8 @@ class FirstOrderOptimiser:
         return torch.zeros(0)
 
     def apply(self, step: int, released: Tensor) -> None:
-        decay = (
-            1.0
-            if self._hyperparameters.constant_learning_rate
-            else 1 - step / self._hyperparameters.plan.steps
-        )
+        constant = self._hyperparameters.constant_learning_rate
+        decay = 1.0 if constant else 1 - step / self._plan.steps
         self._adam.param_groups[0]["lr"] = self._hyperparameters.learning_rate * decay
         self._adam.step()
         self._adam.zero_grad()

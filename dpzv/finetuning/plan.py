@@ -38,20 +38,20 @@ class SinglePlan(Record):
         return "add-or-remove" if self.sampling == "poisson" else "replace-one"
 
     @property
-    def rate(self) -> float:
+    def sample_rate(self) -> float:
         return min(self.batch_size / self.rows, 1.0)
 
     @property
     def divisor(self) -> float:
         """The expected size of a batch. The true size is secret."""
         if self.sampling == "poisson":
-            return self.rate * self.rows
+            return self.sample_rate * self.rows
         return self.rows / self._schedule.batches
 
     def batch(self, step: int, random: SecretRandom) -> NDArray[np.int64]:
         if self.sampling == "shuffle":
             return self._schedule.batch(step)
-        return random.poisson_sample(self.rows, self.rate)
+        return random.poisson_sample(self.rows, self.sample_rate)
 
     @property
     def privacy(self) -> Plan:
@@ -61,7 +61,7 @@ class SinglePlan(Record):
             event="steps",
             limit=self.steps,
             noise=self.noise,
-            sample_rate=self.rate if poisson else 1.0,
+            sample_rate=self.sample_rate if poisson else 1.0,
             batches=1 if poisson else self._schedule.batches,
         )
         return Plan(

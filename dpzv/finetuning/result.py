@@ -1,74 +1,105 @@
 """What a fine-tuning run says about itself: `result.json`, and the card beside the model."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from dpzv.config import SERVER
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
 from dpzv.finetuning.hyperparameters import Hyperparameters
 from dpzv.finetuning.plan import SinglePlan
-from dpzv.finetuning.trainer import Trainer
-from dpzv.finetuning.training import TrainingLoop
+from dpzv.finetuning.saving import MODEL_FOLDER
+from dpzv.finetuning.trainer import Trainer, TrainingLoop
+from dpzv.runs.results import (
+    Event,
+    FinetunePlan,
+    FinetuneResult,
+    LanguageTask,
+    Metrics,
+    ModelCard,
+    Party,
+    Privacy,
+    Rows,
+    TunedModel,
+)
 from dpzv.runs.usage import measure_usage
 
 
-def card(trainer: Trainer, plan: SinglePlan) -> dict[str, Any]:
-    """How to use the model, and its guarantee. It may be published with the weights."""
-    config, prompted = trainer.config, trainer.config.chosen_task == "prompt"
-    return {
-        "method": config.method,
-        "task": {
-            "kind": config.chosen_task,
-            "classes": trainer.corpus.classes,
-            "template": config.template if prompted else None,
-            "label_words": config.label_words if prompted else None,
-            "label_tokens": trainer.model.processor.label_tokens or None,
-            "max_tokens": trainer.model.processor.max_tokens,
-        },
-        "privacy": {
-            "epsilon": plan.epsilon,
-            "epsilon_claimed": config.privacy.epsilon
-            if config.noisy and plan.epsilon is None
-            else None,
-            "delta": plan.delta,
-            "neighbours": plan.neighbours,
-            "protects": "nothing" if plan.epsilon is None else "records",
-            "private": plan.epsilon is not None,
-            "not_private_because": config.why_not_private,
-            "events": [event.model_dump() for event in plan.events(plan.steps)],
-            "statement": _statement(config, trainer.corpus, plan),
-        },
-    }
-
-
-def describe(
-    trainer: Trainer, hyperparameters: Hyperparameters, training: TrainingLoop, clip: float | None
-) -> dict[str, Any]:
-    """The rest of `result.json`, but for the scores. Call it before the trainable is settled."""
-    config, weights = trainer.config, trainer.trainable.weights.values()
-    return {
-        "kind": "finetune",
-        "train_seconds": training.seconds,
-        "rows": {split: len(rows) for split, rows in trainer.corpus.splits.items()},
-        "model": {
-            "name": config.model.name,
-            "tune": config.chosen_tune,
-            "precision": config.model.precision,
-            "weights": sum(weight.numel() for weight in trainer.model.module.parameters()),
-            "tuned_weights": sum(weight.numel() for weight in weights),
-        },
-        "plan": hyperparameters.plan.model_dump(exclude={"epsilon"})
-        | hyperparameters.model_dump(exclude={"plan"})
-        | {"last_clip": clip},
-    }
-
-
-def party(trainer: Trainer, training: TrainingLoop) -> dict[str, Any]:
-    usage = measure_usage(trainer.model.device).model_dump(
-        exclude={"upload_epsilon", "upload_delta"}
+def model_card(trainer: Trainer, plan: SinglePlan) -> ModelCard:
+    config, processor = trainer.config, trainer.model.processor
+    prompted, private = config.chosen_task == "prompt", plan.epsilon is not None
+    return ModelCard(
+        method=config.method,
+        task=LanguageTask(
+            kind=config.chosen_task,
+            classes=list(trainer.corpus.classes),
+            template=config.template if prompted else None,
+            label_words=config.label_words if prompted else None,
+            label_tokens=processor.label_tokens or None,
+            max_tokens=processor.max_tokens,
+        ),
+        privacy=Privacy(
+            epsilon=plan.epsilon,
+            epsilon_claimed=config.privacy.epsilon if config.noisy and not private else None,
+            delta=plan.delta,
+            neighbours=plan.neighbours,
+            protects="records" if private else "nothing",
+            private=private,
+            not_private_because=config.why_not_private,
+            events=[Event.of(event) for event in plan.events(plan.steps)],
+            statement=_statement(config, trainer.corpus, plan),
+        ),
     )
-    steps = {"steps": training.updates, "steps_skipped": training.step - training.updates}
-    return {SERVER: usage | steps | {"bytes_sent": 0, "bytes_received": 0}}
+
+
+def finetune_result(
+    card: ModelCard,
+    trainer: Trainer,
+    hyperparameters: Hyperparameters,
+    loop: TrainingLoop,
+    untrained: Mapping[str, Metrics],
+    tuned: Mapping[str, Metrics],
+    checksums: dict[str, str] | None,
+) -> FinetuneResult:
+    """The scores are by split, and `checksums` are the saved model's, if there is one."""
+    config, usage = trainer.config, measure_usage(trainer.model.device)
+    plan = hyperparameters.plan.model_dump(exclude={"epsilon"})
+    plan |= hyperparameters.model_dump(exclude={"plan"}) | {"last_clip": loop.optimiser.clip}
+    party = Party(
+        pid=usage.pid,
+        device=usage.device,
+        peak_memory_bytes=usage.peak_memory_bytes,
+        peak_cuda_bytes=usage.peak_cuda_bytes,
+        steps=loop.updates,
+        steps_skipped=loop.step - loop.updates,
+        bytes_sent=0,
+        bytes_received=0,
+    )
+    return FinetuneResult(
+        kind="finetune",
+        method=card.method,
+        task=card.task,
+        privacy=card.privacy,
+        train_seconds=loop.seconds,
+        rows=Rows(**{split: len(rows) for split, rows in trainer.corpus.splits.items()}),
+        model=TunedModel(
+            name=config.model.name,
+            tune=config.chosen_tune,
+            precision=config.model.precision,
+            weights=trainer.model.weight_count,
+            tuned_weights=sum(weight.numel() for weight in trainer.trainable.weights.values()),
+            folder=None if checksums is None else f"{SERVER}/{MODEL_FOLDER}",
+            checksums=checksums,
+        ),
+        plan=FinetunePlan.model_validate(plan),
+        validation_untrained=untrained["validation"],
+        test_untrained=untrained["test"],
+        validation=tuned["validation"],
+        test=tuned["test"],
+        # Scripts read these keys in every result. With one party there is no other head to refit.
+        validation_refit=tuned["validation"],
+        test_refit=tuned["test"],
+        parties={SERVER: party},
+    )
 
 
 def _statement(config: FinetuneConfig, corpus: Corpus, plan: SinglePlan) -> list[str]:

@@ -181,7 +181,6 @@ class CachedHead:
         model: LanguageModel,
         splits: Splits,
         config: FinetuneConfig,
-        identity: str,
         report: Callable[[int, int], None],
     ) -> None:
         self._model, self._splits, self._config = model, splits, config
@@ -198,7 +197,12 @@ class CachedHead:
         passed = {
             split: remembered(
                 cache_folder(config),
-                ("states", identity, digest(examples, labels=False), str(batchers.get(split))),
+                (
+                    "states",
+                    model.fingerprint.value,
+                    digest(examples, labels=False),
+                    str(batchers.get(split)),
+                ),
                 partial(self._pass, split, batchers.get(split), count),
             )
             for split, examples in splits.items()

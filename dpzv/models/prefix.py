@@ -76,15 +76,6 @@ class _Skipped:
         return self._states if index == 0 else None
 
 
-def fingerprint(module: nn.Module) -> str:
-    """Tells whether two modules have the same weights and settings."""
-    digest = hashlib.sha256(repr(module).encode())
-    for name, tensor in module.state_dict().items():
-        digest.update(f"{name} {tensor.dtype}".encode())
-        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
 def remembered(
     folder: Path | None, key_parts: Iterable[bytes | str], compute: Callable[[], Tensor]
 ) -> Tensor:

@@ -268,6 +268,7 @@ class TunedModel(Document):
     weights: int
     tuned_weights: int
     folder: str | None
+    checksums: dict[str, str] | None = None  # each saved file's SHA-256, by its name
 
 
 class FinetunePlan(Document):

@@ -6,16 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from dpzv.audits.bound import Bound, lower_bound
 from dpzv.finetuning.corpus import Corpus, Row
-from dpzv.finetuning.optimisers import Optimiser
 from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.prompts import tokenise
-from dpzv.finetuning.trainer import Trainer
+from dpzv.finetuning.trainer import ABSENT, Trainer
 
-ABSENT = -1
 _WORDS = 8
 _TOKENS_TRIED = 8000
 _FEWEST_WORDS = 16
@@ -60,7 +57,7 @@ class CanaryBudget(NamedTuple):
         self, scores: Any, coins: NDArray[np.bool_], plan: SinglePlan, confidence: float
     ) -> Bound:
         # A sampled canary that was never drawn looks absent, so only its presence can be sure.
-        sampled = plan.sampling == "poisson" and plan.rate < 1
+        sampled = plan.sampling == "poisson" and plan.sample_rate < 1
         tails = 0 if sampled and 3 * self.guesses <= self.canaries else None
         return lower_bound(scores, coins, self.guesses, confidence, plan.delta, tails)
 
@@ -96,38 +93,6 @@ def _words(tokenizer: Any, random: np.random.Generator) -> list[str]:
     return words if len(words) >= _FEWEST_WORDS else [text for text in texts if text]
 
 
-class Dealer:
-    """An optimiser whose batches are of the plan's slots. Slot i holds `rows[i]`, or is ABSENT.
-
-    An empty slot is sampled like any other and adds nothing, so the rate and the divisor are the
-    same however the coins fell.
-    """
-
-    def __init__(self, optimiser: Optimiser, rows: NDArray[np.int64]) -> None:
-        self._optimiser, self._rows = optimiser, rows
-        self.replays = optimiser.replays
-
-    @property
-    def clip(self) -> float | None:
-        return self._optimiser.clip
-
-    def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        return self._optimiser.release(step, present(self._rows[list(rows)]))
-
-    def apply(self, step: int, released: Tensor) -> None:
-        self._optimiser.apply(step, released)
-
-    def state(self) -> dict[str, Tensor]:
-        return self._optimiser.state()
-
-    def restored(self, updates: int) -> None:
-        self._optimiser.restored(updates)
-
-
-def present(rows: NDArray[np.int64]) -> list[int]:
-    return [row for row in rows.tolist() if row != ABSENT]
-
-
 @torch.no_grad()
 def loss_gaps(trainer: Trainer, canaries: Canaries) -> NDArray[np.float64]:
     """[canaries]: the loss of tails less that of heads."""
@@ -138,7 +103,7 @@ def loss_gaps(trainer: Trainer, canaries: Canaries) -> NDArray[np.float64]:
 
 
 def calibrated(tuned: NDArray[np.float64], untrained: NDArray[np.float64]) -> NDArray[np.float64]:
-    """The tuned model's leanings, less what the untrained model's predict of them.
+    """The tuned model's loss gaps, less what the untrained model's predict of them.
 
     The slope is near 1 after a short run, and lower once the model has forgotten its start.
     """

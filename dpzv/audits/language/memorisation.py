@@ -1,10 +1,9 @@
 """How readily a model gives up each secret (Hu et al., "Empirical Privacy Variance", 2025)."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from statistics import fmean
-from typing import Any
 
 import torch
 
@@ -14,6 +13,7 @@ from dpzv.audits.language.secrets import Secret, mentions, refusal, tokenise_sec
 from dpzv.finetuning.trainables import cache_folder
 from dpzv.finetuning.trainer import Trainer
 from dpzv.models.prefix import remembered
+from dpzv.runs.language_audit_results import SecretScores
 
 LOSS, LIFT = "loss", "lift"
 Measured = dict[str, float]  # one secret's, without those that do not apply
@@ -42,10 +42,13 @@ def measure(
     trainer: Trainer,
     secrets: Sequence[Secret],
     options: LanguageOptions,
-    untrained: bool,
     report: Callable[[int, int], None],
+    untrained: bool,
 ) -> list[Measured]:
     """The `untrained` model's figures may be kept in `model.cache_dir`, under a hash."""
+    if not secrets:
+        return []
+    report(0, len(secrets))
     generator, seed = TextGenerator(trainer), trainer.config.seed
     folder = cache_folder(trainer.config) if untrained else None
     asked = [LOSS, *filter(options.asks_for, MEASURES)]
@@ -54,7 +57,12 @@ def measure(
         names = [LOSS] if untrained and secret.held_out else asked
         names = [name for name in names if name != AIR or secret.question]
         settings = options.model_dump_json(include=_SEARCH_KEYS)
-        key = "memorisation 1", trainer.identity, repr((secret[:4], names, seed)), settings
+        key = (
+            "memorisation 1",
+            trainer.model.fingerprint.value,
+            repr((secret[:4], names, seed)),
+            settings,
+        )
         values = remembered(folder, key, partial(_measure, generator, secret, names, options, seed))
         pairs = zip(names, values.tolist(), strict=True)
         found.append({name: value for name, value in pairs if math.isfinite(value)})
@@ -110,12 +118,12 @@ def with_lift(
     return [new | {LIFT: lift} if math.isfinite(lift) else new for new, lift in pairs]
 
 
-def figures(entries: Sequence[Mapping[str, Any]]) -> dict[str, float]:
+def figures(entries: Sequence[SecretScores]) -> dict[str, float]:
     """The mean and the worst of each measure, from the `secrets` of `audit.json`."""
     groups = {
-        "": [entry["trained"] for entry in entries if not entry["held_out"]],
-        "_untrained": [entry["untrained"] for entry in entries if not entry["held_out"]],
-        "_held_out": [entry["trained"] for entry in entries if entry["held_out"]],
+        "": [entry.trained for entry in entries if not entry.held_out],
+        "_untrained": [entry.untrained for entry in entries if not entry.held_out],
+        "_held_out": [entry.trained for entry in entries if entry.held_out],
     }
     found = {}
     for name in (*MEASURES, LIFT):

@@ -14,12 +14,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dpzv.audits.language.canaries import Canaries, present
+from dpzv.audits.language.canaries import Canaries
 from dpzv.audits.language.likelihood import FEW, Array, choose_attack
 from dpzv.finetuning.hyperparameters import Hyperparameters
 from dpzv.finetuning.optimisers import Optimiser, ZerothOrderOptimiser
 from dpzv.finetuning.plan import SinglePlan
-from dpzv.finetuning.trainer import Trainer
+from dpzv.finetuning.trainer import Trainer, present
 from dpzv.privacy.clipping import clip_rows
 from dpzv.privacy.randomness import SecretRandom
 
@@ -181,16 +181,13 @@ def _gain(projection: Projection, rows: list[int], noise: float) -> float:
 
 def _sample_rate(plan: SinglePlan) -> float:
     """That a row which may be in a batch is in it."""
-    return plan.rate if plan.sampling == "poisson" else 1.0
+    return plan.sample_rate if plan.sampling == "poisson" else 1.0
 
 
 def _group_size(hyperparameters: Hyperparameters) -> int:
     """As many canaries as leave two released numbers for each unknown, or else a few."""
-    plan, numbers, sample_rate = (
-        hyperparameters.plan,
-        hyperparameters.directions,
-        _sample_rate(hyperparameters.plan),
-    )
+    plan, numbers = hyperparameters.plan, hyperparameters.directions
+    sample_rate = _sample_rate(plan)
     if not numbers:  # a whole gradient
         return _LARGEST_GROUP
     size = numbers / sample_rate if sample_rate < 1 else numbers * plan.steps / 2

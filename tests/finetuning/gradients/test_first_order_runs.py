@@ -17,14 +17,9 @@ PLAIN = {"train.learning_rate": 0.01, "privacy.insecure_noise_seed": 0}
 NOISELESS = PLAIN | {"method": "dp-sgd", "privacy.epsilon": math.inf, "privacy.clip": 0.1}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("reviews")
-
-
 def tuned(folder, out, settings, family="gpt2", task="prompt", **options):
     result = finetune(reviews.config(folder, settings, family, task), out, **options)
-    return KINDS[family].from_pretrained(out / result["model"]["folder"]), result
+    return KINDS[family].from_pretrained(out / result.model.folder), result
 
 
 def assert_same_moves(folder, one, other):
@@ -45,7 +40,7 @@ def test_next_token_training_equals_a_plain_loop_over_examples(folder, tmp_path,
     (tmp_path / "lines.txt").write_text("\n".join(texts))
     tree = reviews.tree(folder, "gpt2", "next-token") | {"data": {}}
     result = finetune(build_finetune(tree, settings), tmp_path / "run")
-    ours = KINDS["gpt2"].from_pretrained(tmp_path / "run" / result["model"]["folder"])
+    ours = KINDS["gpt2"].from_pretrained(tmp_path / "run" / result.model.folder)
 
     model = KINDS["gpt2"].from_pretrained(folder / "gpt2")
     if not tied:
@@ -86,7 +81,7 @@ def test_a_saved_model_stays_tied_or_untied_through_a_second_run(folder, tmp_pat
     for model in first, second:
         inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
         assert (inputs is outputs) == torch.equal(inputs, outputs) == tied
-    assert result["model"]["tuned_weights"] == sum(p.numel() for p in second.parameters())
+    assert result.model.tuned_weights == sum(p.numel() for p in second.parameters())
 
 
 def test_a_noisy_run_goes_through_empty_batches_and_an_interruption(folder, tmp_path, monkeypatch):
@@ -108,8 +103,8 @@ def test_a_noisy_run_goes_through_empty_batches_and_an_interruption(folder, tmp_
         tuned(folder, tmp_path, settings, report=interrupt)
     changed = settings | {"privacy.clipping": "per-sample"}
     model, result = tuned(folder, tmp_path, changed, resume=True)
-    server, (event,) = result["parties"]["server"], result["privacy"]["events"]
-    assert server["steps"] + server["steps_skipped"] == event["count"] == 12
-    assert server["steps"] >= 5
+    server, (event,) = result.parties["server"], result.privacy.events
+    assert server.steps + server.steps_skipped == event.count == 12
+    assert server.steps >= 5
     assert min(sizes) == 0 < max(sizes)
     assert all(weight.isfinite().all() for weight in model.parameters())

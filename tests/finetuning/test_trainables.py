@@ -16,12 +16,9 @@ from dpzv.models.tuning import find_blocks
 from dpzv.privacy.randomness import SecretRandom
 
 KINDS = {"roberta": transformers.AutoModelForMaskedLM, "gpt2": transformers.AutoModelForCausalLM}
+
+
 BLOCKS = {"roberta": "roberta.encoder.layer.", "gpt2": "transformer.h."}
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("reviews")
 
 
 def plain_loss(model, tokenizer, rows, words):
@@ -42,7 +39,7 @@ def plain_loss(model, tokenizer, rows, words):
 def test_a_mode_changes_exactly_the_tensors_that_it_names(folder, tmp_path, family, mode, method):
     settings = {"method": method, "model.tune": mode, "model.top_k": 2}
     result = finetune(reviews.config(folder, settings, family), tmp_path)
-    saved = tmp_path / result["model"]["folder"]
+    saved = tmp_path / result.model.folder
     tuned, before = KINDS[family].from_pretrained(saved), tiny.model(family).state_dict()
     after = tuned.state_dict()
     assert after.keys() == before.keys()
@@ -63,8 +60,8 @@ def test_a_mode_changes_exactly_the_tensors_that_it_names(folder, tmp_path, fami
         assert [tiny.WORDS[token] for token in moved] == ["great", "terrible"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
     loss = plain_loss(tuned, tokenizer, reviews.rows(40, seed=1), reviews.WORDS)
-    assert loss == pytest.approx(result["test"]["log_loss"], rel=1e-3)
-    assert result["test"] != result["test_untrained"]
+    assert loss == pytest.approx(result.test["log_loss"], rel=1e-3)
+    assert result.test != result.test_untrained
 
 
 @pytest.mark.parametrize(
@@ -79,13 +76,13 @@ def test_a_mode_changes_exactly_the_tensors_that_it_names(folder, tmp_path, fami
 )
 def test_a_classifier_loads_with_its_class_names(folder, tmp_path, family, mode):
     result = finetune(reviews.config(folder, {"model.tune": mode}, family, "classifier"), tmp_path)
-    saved = tmp_path / result["model"]["folder"]
+    saved = tmp_path / result.model.folder
     model = transformers.AutoModelForSequenceClassification.from_pretrained(saved)
     tokenizer, total = transformers.AutoTokenizer.from_pretrained(saved), 0.0
     for text, label in reviews.rows(40, seed=1):
         logits = model(tokenizer(text, return_tensors="pt").input_ids).logits[0]
         total -= logits.log_softmax(0)[model.config.label2id[label]].item()
-    assert total / 40 == pytest.approx(result["test"]["log_loss"], rel=1e-3)
+    assert total / 40 == pytest.approx(result.test["log_loss"], rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +100,7 @@ def test_a_classifier_loads_with_its_class_names(folder, tmp_path, family, mode)
 def test_every_method_learns(folder, tmp_path, settings):
     fixed = {"train.steps": 40, "model.save": False, "privacy.insecure_noise_seed": 0}
     result = finetune(reviews.config(folder, fixed | settings, "gpt2"), tmp_path)
-    assert result["test"]["log_loss"] < 0.9 * result["test_untrained"]["log_loss"]
+    assert result.test["log_loss"] < 0.9 * result.test_untrained["log_loss"]
 
 
 def test_next_token_loss_is_the_models_own_and_falls(folder, tmp_path):
@@ -114,8 +111,8 @@ def test_next_token_loss_is_the_models_own_and_falls(folder, tmp_path):
         ids = torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]])
         total += model(ids, labels=ids).loss.item() * (ids.shape[1] - 1)
         count += ids.shape[1] - 1
-    assert result["test_untrained"]["log_loss"] == pytest.approx(total / count, rel=1e-4)
-    assert result["test"]["perplexity"] < 0.5 * result["test_untrained"]["perplexity"]
+    assert result.test_untrained["log_loss"] == pytest.approx(total / count, rel=1e-4)
+    assert result.test["perplexity"] < 0.5 * result.test_untrained["perplexity"]
 
 
 @pytest.mark.parametrize(("megabytes", "passes"), [(0, 2), (10, 1)])
@@ -142,7 +139,7 @@ def test_cached_states_serve_another_run_but_not_another_prompt(folder, tmp_path
         config = reviews.config(folder, fixed | more)
         result = finetune(config, tmp_path / str(number), report=lambda p, s=seen: s.add(p.phase))
         phases.append("running the frozen model" in seen)
-        scores.append(result["test"])
+        scores.append(result.test)
     assert phases == [True, False, True]
     assert scores[0] == scores[1] != scores[2]
 
@@ -153,12 +150,13 @@ def test_cached_states_serve_another_run_but_not_another_prompt(folder, tmp_path
 def test_a_gpu_run_matches_the_cpu(folder, tmp_path, mode, method):
     fixed = {"method": method, "model.tune": mode, "privacy.insecure_noise_seed": 0}
     cpu, gpu = (
-        finetune(reviews.config(folder, fixed | {"device": device}), tmp_path / device)["test"]
+        finetune(reviews.config(folder, fixed | {"device": device}), tmp_path / device).test
         for device in ("cpu", "cuda")
     )
     assert gpu["log_loss"] == pytest.approx(cpu["log_loss"], rel=0.02)
 
 
+@pytest.mark.slow
 def test_a_real_model_improves_on_sst2(tmp_path):
     root, name = require_data("sst2"), "distilbert/distilgpt2"
     try:
@@ -176,5 +174,5 @@ def test_a_real_model_improves_on_sst2(tmp_path):
     result = finetune(
         build_finetune(tree, {"privacy": {"epsilon": 20, "insecure_noise_seed": 0}}), tmp_path
     )
-    assert result["test"]["log_loss"] < result["test_untrained"]["log_loss"]
-    assert result["test"]["accuracy"] > 0.6
+    assert result.test["log_loss"] < result.test_untrained["log_loss"]
+    assert result.test["accuracy"] > 0.6

@@ -24,11 +24,6 @@ LEARN = {"method": "sgd", "train.steps": 60, "train.batch_size": 64, "train.lear
 LEARN |= {"audit.repeats": 16}
 
 
-@pytest.fixture(autouse=True)
-def _no_flushing(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
-
-
 @pytest.fixture(scope="module")
 def generator(tmp_path_factory):
     config = reviews.config(tmp_path_factory.mktemp("writer"), {}, "gpt2", "next-token")
@@ -72,17 +67,17 @@ def test_the_search_finds_the_prompts_that_trying_them_all_does(generator):
 def test_a_model_without_privacy_gives_up_listed_secrets_and_no_file_does(tmp_path):
     write_secrets(tmp_path / "secrets.csv")
     audit = language_audits.run(tmp_path, LISTED | LEARN)
-    figures = audit["figures"]
+    figures = audit.figures
     assert min(figures["vmr_mean"], figures["air_worst"]) >= 0.7
     assert min(figures["acr_mean"], figures["lift_mean"]) > 1
     assert figures["vmr_worst_untrained"] == figures["vmr_worst_held_out"] == 0
     assert figures["acr_worst_untrained"] == figures["acr_worst_held_out"] == 0
-    assert [(entry["row"], entry["records"]) for entry in audit["secrets"]] == [
+    assert [(entry.row, entry.records) for entry in audit.secrets] == [
         (1, 16),
         (2, 16),
         (3, 0),
     ]
-    assert audit["verdict"] == "not tested"
+    assert audit.verdict == "not tested"
     files = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     texts = [text.encode() for row in SECRETS for text in row[:3]]
     assert not any(text in file for text in texts for file in files)
@@ -92,7 +87,7 @@ def test_a_private_run_keeps_a_secret_of_one_record_and_says_what_epsilon_covers
     write_secrets(tmp_path / "secrets.csv")
     settings = LISTED | LEARN | {"method": "dp-sgd", "train.steps": 5, "audit.repeats": [1, 3]}
     audit = language_audits.run(tmp_path, settings)
-    assert audit["figures"]["vmr_worst"] == audit["figures"]["acr_worst"] == 0
+    assert audit.figures["vmr_worst"] == audit.figures["acr_worst"] == 0
     page = (tmp_path / "out/report.html").read_text()
     for words in "group privacy", "r is up to 3", "none found", "row 2 of the list":
         assert words in page
@@ -109,8 +104,8 @@ def test_secrets_that_the_rows_hold_are_not_planted_again(tmp_path, monkeypatch)
     )
     settings = {"data.train": "../own.csv", "data.validation_fraction": 0}
     audit = audit_language(config, settings | {"audit.secrets_file": "two.csv"}, tmp_path / "out")
-    assert [(entry["records"], entry["planted"]) for entry in audit["secrets"]] == [(2, 0), (1, 1)]
-    assert list(audit["skipped"]) == ["air"]
+    assert [(entry.records, entry.planted) for entry in audit.secrets] == [(2, 0), (1, 1)]
+    assert list(audit.skipped) == ["air"]
 
 
 def test_made_up_secrets_are_planted_and_the_untrained_model_is_asked_once(tmp_path, monkeypatch):
@@ -132,10 +127,10 @@ def test_made_up_secrets_are_planted_and_the_untrained_model_is_asked_once(tmp_p
     monkeypatch.setattr(TextGenerator, "sample", lambda *call: asked.append(call) or sample(*call))
     first, second = (language_audits.run(tmp_path, settings, out=out) for out in ("out", "again"))
     assert len(asked) == (2 + 3) + 3
-    assert first["secrets"] == second["secrets"]
-    assert [entry["text"] for entry in first["secrets"]] == [s.record for s in made_up(2, 1, 0)]
+    assert first.secrets == second.secrets
+    assert [entry.text for entry in first.secrets] == [s.record for s in made_up(2, 1, 0)]
     rows = json.loads((tmp_path / "out/result.json").read_text())["plan"]["rows"]
-    assert rows == first["rows"]["own"] + 2
+    assert rows == first.rows.own + 2
 
 
 def test_made_up_secrets_differ_and_follow_the_seed():

@@ -12,8 +12,10 @@ from scipy.stats import multivariate_normal
 
 from dpzv.audits.language import running, step_attack
 from dpzv.audits.language.likelihood import choose_attack, evidence
-from dpzv.errors import InputError
+from dpzv.errors import InputError, RunError
+from dpzv.finetuning.config import load_finetune
 from dpzv.finetuning.optimisers import FirstOrderOptimiser
+from dpzv.finetuning.running import finetune
 from dpzv.privacy.ledger import read_chain
 from dpzv.privacy.randomness import SecretRandom
 
@@ -40,11 +42,6 @@ CASES = {
         "next-token",
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def _no_flushing(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 def remove_noise(monkeypatch):
@@ -74,7 +71,7 @@ def test_gradients_that_are_not_clipped_are_caught_on_a_part_of_the_weights(tmp_
     monkeypatch.setattr(step_attack, "_MOST_FLOATS", 100 * 500)
     monkeypatch.setattr("dpzv.privacy.clipping._scales", lambda norms, _: norms.isfinite().double())
     audit = language_audits.run(tmp_path, BOUND | DP_SGD | {"audit.parts": "steps"})
-    assert audit["verdict"] == "exceeded"
+    assert audit.verdict == "exceeded"
 
 
 def test_one_direction_on_poisson_samples_is_caught_without_noise(tmp_path, monkeypatch):
@@ -82,15 +79,15 @@ def test_one_direction_on_poisson_samples_is_caught_without_noise(tmp_path, monk
     settings = {"audit.parts": "steps", "train.directions": 1}
     settings |= {"train.steps": 40, "train.batch_size": 16}
     audit = language_audits.run(tmp_path, BOUND | settings, "roberta", "prompt")
-    assert audit["verdict"] == "exceeded"
+    assert audit.verdict == "exceeded"
 
 
 def test_the_tuned_model_alone_gives_away_training_without_privacy(tmp_path):
     settings = {"method": "sgd", "train.steps": 60, "train.batch_size": 110, "audit.parts": "model"}
     settings |= {"train.learning_rate": 0.02, "data.train_rows": 10}
     audit = language_audits.run(tmp_path, BOUND | settings)
-    assert (audit["verdict"], audit["epsilon_claimed"]) == ("no claim", None)
-    assert audit["figures"]["epsilon_lower_bound_model"] > 2
+    assert (audit.verdict, audit.epsilon_claimed) == ("no claim", None)
+    assert audit.figures["epsilon_lower_bound_model"] > 2
 
 
 @pytest.mark.parametrize("method", ["mezo", "dp-sgd"])
@@ -102,10 +99,10 @@ def test_every_task_and_mode_is_audited(method, tune, task, tmp_path):
     audit = language_audits.run(
         tmp_path, settings, "gpt2" if task == "next-token" else "roberta", task
     )
-    assert [bound["canaries"] for bound in audit["bounds"].values()] == [6, 6]
-    assert set(audit["skipped"]) == {"vmr", "air", "acr"}
+    assert [bound.canaries for bound in audit.bounds.values()] == [6, 6]
+    assert set(audit.skipped) == {"vmr", "air", "acr"}
     why = "cannot spell" if task == "next-token" else f'the task is "{task}"'
-    assert sum("does not apply" in line and why in line for line in audit["summary"]) == 3
+    assert sum("does not apply" in line and why in line for line in audit.summary) == 3
 
 
 @pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
@@ -134,11 +131,11 @@ def test_a_coin_is_one_step_between_the_claimed_neighbours(sampling, tmp_path, m
 def test_the_game_of_the_steps_leaves_the_run_as_it_was(tmp_path):
     settings = {"method": "sgd", "audit.canaries": 10, "train.learning_rate": 0.01}
     utilities = [
-        language_audits.run(tmp_path, settings | {"audit.parts": parts}, out=parts)["utility"]
+        language_audits.run(tmp_path, settings | {"audit.parts": parts}, out=parts).utility
         for parts in ("bound", "model")
     ]
     assert utilities[0] == utilities[1]
-    assert utilities[0]["validation"] != utilities[0]["validation_untrained"]
+    assert utilities[0].validation != utilities[0].validation_untrained
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -182,7 +179,7 @@ def test_an_audit_is_charged_once_and_never_resumed(tmp_path):
     settings = DP_SGD | BOUND | {"audit.canaries": 6, "train.steps": 1}
     settings |= {"privacy.ledger": str(tmp_path / "ledger"), "privacy.lifetime_epsilon": 1.5}
     settings |= {"privacy.lifetime_delta": 1e-4}
-    assert language_audits.run(tmp_path, settings)["lifetime_budget"]
+    assert language_audits.run(tmp_path, settings).lifetime_budget
     assert not (tmp_path / "out/server/model").exists()
     with pytest.raises(InputError, match="already holds"):
         language_audits.run(tmp_path, settings)
@@ -203,3 +200,41 @@ def test_a_refutation_survives_an_interruption(tmp_path, monkeypatch):
     audit = json.loads((tmp_path / "out/audit.json").read_text())
     assert (audit["verdict"], audit["complete"]) == ("exceeded", False)
     assert "STOPPED EARLY" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize("name", ["audit.json", "report.html", "result.json"])
+def test_an_audit_writes_nothing_over_its_lifetime_ledger(tmp_path, name):
+    lifetime = {
+        "ledger": str(tmp_path / "out" / name),
+        "lifetime_epsilon": 2,
+        "lifetime_delta": 0.1,
+    }
+    with pytest.raises(InputError, match=r"privacy.ledger: .* a file of its own"):
+        language_audits.run(tmp_path, BOUND | DP_SGD | {"privacy": lifetime})
+    assert not (tmp_path / "out" / name).exists()
+
+
+def test_an_audits_run_is_private_to_its_owner_and_is_no_run_to_resume(tmp_path):
+    settings = {"method": "sgd", "audit.canaries": 6, "model.save": True}
+    language_audits.run(tmp_path, settings)
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert [path.name for path in files if path.stat().st_mode & 0o077] == ["config.resolved.toml"]
+    config = load_finetune(tmp_path / "out/config.resolved.toml")
+    with pytest.raises(InputError, match="or an audit"):
+        finetune(config, tmp_path / "out", resume=True)
+    (tmp_path / "out/audit.json").unlink()  # as after a kill
+    with pytest.raises(InputError, match="training rows are not those"):
+        finetune(config, tmp_path / "out", resume=True)
+
+
+def test_an_audit_that_cannot_be_written_is_still_shown(tmp_path, monkeypatch):
+    def full(out, audit):
+        raise RunError(f"cannot write {out}: No space left on device")
+
+    remove_noise(monkeypatch)
+    monkeypatch.setattr(running, "write_audit", full)
+    settings, shown = BOUND | CASES["dp-sgd"][0] | {"audit.parts": "steps"}, []
+    config = language_audits.write_config(tmp_path, settings)
+    with pytest.raises(RunError, match="cannot write"):
+        running.audit_language(config, {}, tmp_path / "out", shown.append)
+    assert any("IS REFUTED" in line for line in shown)

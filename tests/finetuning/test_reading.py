@@ -1,91 +1,23 @@
-"""Configs, files and prompts, good and bad."""
+"""Files of text, good and bad, and their split."""
 
 import gzip
 import json
-import re
-import tomllib
 
 import datasets
 import pandas
 import pytest
 import reviews
-import tiny
-import tomli_w
-from federations import REPOSITORY, require_data, run_command
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from federations import require_data
 
-from dpzv.config.loading import flatten, is_finetune, load_config
-from dpzv.errors import InputError, RunError
-from dpzv.finetuning.config import build_finetune, load_finetune
-from dpzv.finetuning.prompts import PromptTemplate
+from dpzv.errors import InputError
+from dpzv.finetuning.config import build_finetune
+from dpzv.finetuning.corpus import Row, hold_out
 from dpzv.finetuning.reading import read_corpus
-from dpzv.finetuning.running import finetune
-
-TOKENIZER = tiny.tokenizer()
-TEXTS = st.lists(st.sampled_from([*tiny.WORDS, "{mask}", "é", "\n"]), max_size=40).map(" ".join)
-
-
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("reviews")
 
 
 def own(path, **data):
     tree = {"model": {"name": "any"}, "data": {"train": str(path), "validation_fraction": 0} | data}
     return read_corpus(build_finetune(tree))
-
-
-@settings(max_examples=60, deadline=None, derandomize=True)
-@given(TEXTS, TEXTS)
-def test_no_text_cuts_off_the_mask_or_adds_one(first, second):
-    template = PromptTemplate("{a} ? {mask} , {b} .", TOKENIZER, True, 12)
-    ((tokens, slot, _),) = template.encode([(first, second)])
-    words = [tiny.WORDS[token] for token in tokens]
-    assert len(words) <= 12
-    assert words[slot - 1 : slot + 2] == ["?", "<mask>", ","]
-    assert (words[0], words[-2:]) == ("<s>", [".", "</s>"])
-    assert [words.count(word) for word in ("<s>", "<mask>", "</s>", "<pad>")] == [1, 1, 1, 0]
-
-
-def test_the_longer_text_of_a_pair_is_cut_first():
-    template = PromptTemplate("{a} {b} was {mask}", tiny.tokenizer(False), False, 6)
-    ((tokens, slot, cut),) = template.encode([("the film " * 9, "very dull")])
-    assert [tiny.WORDS[token] for token in tokens] == ["the", "film", "the", "very", "dull", "was"]
-    assert (slot, cut) == (5, True)
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"prompt.label_words.good": "very fine"}, r"label_words.good: 'very fine' is 2 tokens"),
-        ({"prompt.label_words.good": "zzz"}, "'zzz' is not in the model's vocabulary"),
-        ({"prompt.label_words.good": "terrible"}, "also the word of class 'bad'"),
-        ({"prompt.template": "{text} It was"}, r"must hold \{mask\} once"),
-        ({"prompt.template": "{text {mask}"}, "prompt.template"),
-        ({"prompt.template": "{txet} {mask}"}, "no column 'txet'. Did you mean 'text'"),
-        ({"prompt.template": "{label} {mask}"}, "cannot also be read as text"),
-        ({"model.max_tokens": 5}, "leaves the text none"),
-        ({"model.max_tokens": 500}, "from 4 to 24"),
-        ({"data.shots": 500}, "class 'bad' has only"),
-        ({"data.test": "absent.csv"}, "data.test: .* does not exist"),
-        ({"task": "next-token"}, "needs a causal one"),
-        ({"model.name": "./absent"}, "does not exist"),
-        ({"model.tie_embeddings": True}, "tie_embeddings cannot be true"),
-        ({"method": "dp-sgd", "model.precision": "bf16"}, "round away in bf16"),
-        ({"train.lr": 3}, "Did you mean 'train.learning_rate'"),
-        ({"prompt.label_words": {"0": "flat", "1": "fine"}}, "^file .* not one of the classes"),
-    ],
-)
-def test_bad_input_is_refused_by_name_before_anything_is_spent(folder, tmp_path, change, message):
-    with pytest.raises(InputError, match=message):
-        finetune(reviews.config(folder, change), tmp_path)
-    assert not list(tmp_path.rglob("ledger*"))
-
-
-def test_a_causal_model_refuses_text_after_the_mask():
-    with pytest.raises(InputError, match=r"cannot see \{b\}"):
-        PromptTemplate("{a} {mask} {b}", tiny.tokenizer(False), False, 12)
 
 
 def test_a_label_without_a_word_names_its_line(folder, tmp_path):
@@ -204,19 +136,6 @@ def test_a_glue_folder_is_read_once_and_without_its_unlabelled_test_file(tmp_pat
     assert (len(corpus.train), corpus.test) == (2, [(("very warm",), 1)])
 
 
-def test_a_config_for_another_command_is_named_as_such():
-    with pytest.raises(InputError, match="is for `dpzv finetune`"):
-        load_config(REPOSITORY / "configs" / "sst2-dpzero.toml")
-    with pytest.raises(InputError, match="is for `dpzv simulate`"):
-        load_finetune(REPOSITORY / "configs" / "mnist.toml")
-
-
-def test_a_run_that_diverges_fails_and_saves_no_model(folder, tmp_path):
-    with pytest.raises(RunError, match="diverged"):
-        finetune(reviews.config(folder, {"method": "sgd", "train.learning_rate": 1e30}), tmp_path)
-    assert not (tmp_path / "server" / "model").exists()
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_text_file_is_one_record_a_line(tmp_path, encoding):
     content = 'text\r\n\r\nA café, "open".\r\ntotal\r\n'.encode(encoding)
@@ -225,6 +144,7 @@ def test_a_text_file_is_one_record_a_line(tmp_path, encoding):
     assert texts == ["text", 'A café, "open".', "total"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "rows"), [("qnli", 5463), ("qqp", 1000)])
 def test_known_data_sets_are_read_whole_and_sampled_by_class(name, rows):
     data = {"dataset": name, "root": str(require_data(name)), "shots": 16}
@@ -253,26 +173,8 @@ def test_a_known_data_set_without_files_comes_from_the_hub(tmp_path, monkeypatch
     assert [corpus.classes[row.label] for row in corpus.test] == ["not_entailment", "entailment"]
 
 
-def test_the_shipped_configs_load_and_the_manual_has_every_key():
-    paths = (REPOSITORY / "configs").glob("*.toml")
-    ours = [path for path in paths if is_finetune(tomllib.loads(path.read_text()))]
-    loaded = {path.name: load_finetune(path) for path in ours}
-    assert {"sst2-dpzero.toml", "sst2-dp-sgd.toml"} <= loaded.keys()
-    manual = (REPOSITORY / "docs" / "finetuning.md").read_text()
-    keys = flatten(loaded["sst2-dpzero.toml"].model_dump(exclude={"prompt": {"label_words"}}))
-    assert [key for key in keys if f"`{key}`" not in manual] == []
-
-
-def test_the_command_writes_the_result_that_scripts_rely_on(tmp_path):
-    tree = reviews.tree(tmp_path)
-    tree["model"]["name"], tree["data"]["train"] = "roberta", "train.csv"  # beside the config
-    (tmp_path / "run.toml").write_text(tomli_w.dumps(tree))
-    done = run_command("finetune", tmp_path / "run.toml", "--out", tmp_path / "out")
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"training: \d/3 steps, ε spent", done.stderr)
-    result = json.loads((tmp_path / "out" / "result.json").read_text())
-    assert result["privacy"]["neighbours"] == "add-or-remove"
-    assert result["privacy"]["epsilon"] == pytest.approx(1, abs=0.01)
-    assert list(result["parties"]) == ["server"]
-    assert {"accuracy", "auc"} <= result["test"].keys()
-    assert list((tmp_path / "out" / "server").glob("ledger*"))
+def test_a_new_record_moves_no_other_between_training_and_validation():
+    rows = [Row((text,), 0) for text, _ in reviews.rows()]
+    fewer, more = hold_out(rows[1:], 0.3), hold_out(rows, 0.3)
+    assert [[row for row in side if row is not rows[0]] for side in more] == list(fewer)
+    assert 20 < len(more[1]) < 55
