@@ -31,7 +31,7 @@ class Canaries(NamedTuple):
     def chosen(self, coins: NDArray[np.bool_]) -> NDArray[np.int64]:
         return np.where(coins, self.heads, self.tails)
 
-    def some(self, which: slice) -> "Canaries":
+    def some(self, which: slice | NDArray[np.bool_]) -> "Canaries":
         return Canaries(self.heads[which], self.tails[which])
 
     def rows(self, trainer: Trainer) -> list[int]:

@@ -32,8 +32,8 @@ _PIECE = 2**14
 class Projection(Protocol):
     """What a step releases and what each canary would add to it, in the same few coordinates."""
 
-    def shares(self, step: int) -> Tensor:
-        """[rows, n]: what each of the projected rows would add to the step's sum."""
+    def shares(self, step: int, needed: Sequence[int]) -> Tensor:
+        """[rows, n]: what each projected row would add to the step's sum, if it is `needed`."""
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
         """[n]: the optimiser's noisy sum over `rows`."""
@@ -54,9 +54,14 @@ class _Slopes:
         self._hyperparameters, self._optimiser, self._rows = hyperparameters, optimiser, rows
         self._unit = (optimiser.clip or 1.0) if hyperparameters.adaptive_clipping else 1.0
 
-    def shares(self, step: int) -> Tensor:
-        slopes = self._optimiser.slopes(step, "train", self._rows).double()
-        return clip_rows(slopes / self._unit, self._hyperparameters.plan.noise.clip)
+    def shares(self, step: int, needed: Sequence[int]) -> Tensor:
+        clip = self._hyperparameters.plan.noise.clip
+        # Only rows that are clipped have the same slopes whichever others are beside them.
+        places = np.flatnonzero(np.isin(self._rows, needed if clip else self._rows)).tolist()
+        slopes = self._optimiser.slopes(step, "train", [self._rows[at] for at in places])
+        shares = torch.zeros(len(self._rows), slopes.shape[1], dtype=torch.float64)
+        shares[places] = clip_rows(slopes.double() / self._unit, clip)
+        return shares
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
         slopes = self._optimiser.release(step, rows)[: self._hyperparameters.directions]
@@ -87,7 +92,7 @@ class _Gradients:
         self._shares: Tensor = axes[:, kept] * squares[kept].sqrt()
         self._basis: Tensor = axes[:, kept] / squares[kept].sqrt()
 
-    def shares(self, step: int) -> Tensor:
+    def shares(self, step: int, needed: Sequence[int]) -> Tensor:
         return self._shares
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
@@ -153,7 +158,8 @@ def step_scores(
             possible = drawn if plan.sampling == "shuffle" else np.ones_like(drawn)
             if possible.any():
                 released = projection.release(step, present(chosen[drawn])).numpy()
-                heads, tails = members.sides(rows, gain * projection.shares(step).numpy())
+                shares = projection.shares(step, members.some(possible).rows(trainer)).numpy()
+                heads, tails = members.sides(rows, gain * shares)
                 attack.observe(
                     possible, (heads - tails)[possible], released - tails[possible].sum(0)
                 )
@@ -173,7 +179,7 @@ def _noise(projection: Projection) -> float:
 
 def _gain(projection: Projection, rows: list[int], noise: float) -> float:
     """How many times their due the rows surely add to a release. It is 1 unless clipping fails."""
-    due = projection.shares(0).sum(0)
+    due = projection.shares(0, rows).sum(0)
     if not (norm := due.norm().item()):
         return 1.0
     return max(((projection.release(0, rows) @ due).item() / norm - 3 * noise) / norm, 1.0)
