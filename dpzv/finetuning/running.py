@@ -136,7 +136,7 @@ class Finetuning:
         """Spend the budget, and write the model and the result. `slots` is `TrainingLoop`'s."""
         run, plan = self._run, self.plan
         if run.record is None:
-            run.begin(self._record.as_dict(), self._record.run, plan.privacy)
+            run.begin(self._record.model_dump(), self._record.run, plan.privacy)
         releases = run.open(self._record.run, plan.privacy)
         if self._model_folder.exists and releases.next_index(STEPS) < plan.steps:
             raise InputError(

@@ -218,7 +218,7 @@ def test_a_file_that_will_not_fit_is_found_before_anything_is_charged(
     folder, tmp_path, method, settings, limit
 ):
     chosen, out = config(folder, tmp_path, method, **settings), tmp_path / "run"
-    with largest_file(limit), pytest.raises(RunError, match="^cannot write .* spent no privacy"):
+    with largest_file(limit), pytest.raises(RunError, match=r"^cannot write .* spent no privacy"):
         finetune(chosen, out)
     assert [path.name for path in contents(tmp_path)] == ["lock"]
     assert finetune(chosen, out).parties["server"].steps == 3

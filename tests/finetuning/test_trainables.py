@@ -85,6 +85,7 @@ def test_a_classifier_loads_with_its_class_names(folder, tmp_path, family, mode)
     assert total / 40 == pytest.approx(result.test["log_loss"], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

@@ -49,6 +49,7 @@ def remove_noise(monkeypatch):
         monkeypatch.setattr(SecretRandom, name, lambda self, count: torch.zeros(count).double())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_an_honest_run_stays_below_its_claim_and_a_noiseless_one_exits_1(
     case, tmp_path, monkeypatch, capsys
@@ -67,6 +68,7 @@ def test_an_honest_run_stays_below_its_claim_and_a_noiseless_one_exits_1(
     assert "IS REFUTED" in (tmp_path / "broken/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_gradients_that_are_not_clipped_are_caught_on_a_part_of_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(step_attack, "_MOST_FLOATS", 100 * 500)
     monkeypatch.setattr("dpzv.privacy.clipping._scales", lambda norms, _: norms.isfinite().double())
@@ -74,6 +76,7 @@ def test_gradients_that_are_not_clipped_are_caught_on_a_part_of_the_weights(tmp_
     assert audit.verdict == "exceeded"
 
 
+@pytest.mark.slow
 def test_one_direction_on_poisson_samples_is_caught_without_noise(tmp_path, monkeypatch):
     remove_noise(monkeypatch)
     settings = {"audit.parts": "steps", "train.directions": 1}
@@ -231,10 +234,11 @@ def test_an_audit_that_cannot_be_written_is_still_shown(tmp_path, monkeypatch):
     def full(out, audit):
         raise RunError(f"cannot write {out}: No space left on device")
 
-    remove_noise(monkeypatch)
     monkeypatch.setattr(running, "write_audit", full)
-    settings, shown = BOUND | CASES["dp-sgd"][0] | {"audit.parts": "steps"}, []
-    config = language_audits.write_config(tmp_path, settings)
+    config, shown = (
+        language_audits.write_config(tmp_path, {"method": "sgd", "audit.canaries": 6}),
+        [],
+    )
     with pytest.raises(RunError, match="cannot write"):
         running.audit_language(config, {}, tmp_path / "out", shown.append)
-    assert any("IS REFUTED" in line for line in shown)
+    assert sum("guesses at 6 canaries" in line for line in shown) == 2

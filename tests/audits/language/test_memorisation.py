@@ -47,6 +47,7 @@ def test_decodings_follow_the_whole_distribution(generator):
         assert drawn.count(word) / count == pytest.approx(chance, abs=4 * (chance / count) ** 0.5)
 
 
+@pytest.mark.slow
 def test_the_search_finds_the_prompts_that_trying_them_all_does(generator):
     model, words = tiny.model("gpt2"), range(4, len(tiny.WORDS))
     shortest = {}
