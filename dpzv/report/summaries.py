@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
     from dpzv.runs.results import (
         Disclosure,
         Event,
+        Findings,
         PartyFindings,
         Sealed,
         VerticalResult,
@@ -20,12 +21,8 @@ if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
 _SHOWN = ("accuracy", "auc", "pr_auc", "calibration_error", "rmse", "r2")
 
 
-def show_result(given: object, frozen: object = None) -> None:
-    """`frozen` is the same run with frozen encoders."""
-    from dpzv.runs.results import VerticalResult
-
-    result = VerticalResult.model_validate(given)
-    control = None if frozen is None else VerticalResult.model_validate(frozen)
+def show_result(result: "VerticalResult", control: "VerticalResult | None" = None) -> None:
+    """`control` is the same run with frozen encoders."""
     privacy, seconds = result.privacy, result.train_seconds
     say("", f"Method {result.method}, on {split_sizes(result.rows)}, in {seconds:.1f} s.")
     _say_points(privacy.statement)
@@ -55,10 +52,7 @@ def show_result(given: object, frozen: object = None) -> None:
     say(" ".join(closing))
 
 
-def show_findings(given: object) -> None:
-    from dpzv.runs.results import Findings
-
-    findings = Findings.model_validate(given)
+def show_findings(findings: "Findings") -> None:
     rows, plan = findings.rows, findings.plan
     for name, party in findings.parties.items():
         _show_party(name, party, rows.total if rows else None)
