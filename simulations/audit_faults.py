@@ -28,7 +28,7 @@ def main(config: str, *pairs: str) -> None:
     for name, fault in FAULTS.items():
         with fault, tempfile.TemporaryDirectory() as out:
             audit = audit_vertical(Path(config), settings, Path(out))
-        print(f"With {name}:", *audit["summary"][:-1], sep="\n  ")
+        print(f"With {name}:", *audit.summary[:-1], sep="\n  ")
 
 
 if __name__ == "__main__":

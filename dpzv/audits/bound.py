@@ -10,25 +10,13 @@ from scipy.special import expit
 from scipy.stats import binom
 
 from dpzv.privacy.randomness import SecretRandom
-from dpzv.record import Record
+from dpzv.runs.audit_results import Bound
 
 # Only the surest guesses count. This share suits faint leaks and gross ones alike.
 _GUESSED_SHARE = 0.2
 _FEWEST_GUESSES = 40
 _LARGEST_EPSILON = 32.0
 _HALVINGS = 30
-
-
-class Bound(Record):
-    """With probability `confidence`, the audited run's ε at `delta` is at least `epsilon`."""
-
-    canaries: int
-    guesses: int
-    correct: int
-    confidence: float
-    delta: float
-    epsilon: float
-    ceiling: float  # what `epsilon` would be had every guess been right
 
 
 def flip_coins(count: int, insecure_seed: int | None = None) -> NDArray[np.bool_]:

@@ -1,39 +1,87 @@
-"""What the two games share: labels that stand for a coin's sides, and the auditor's own clip."""
+"""Canary games: some rows' labels are coin flips, which an auditor guesses from one run."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dpzv.audits.watching import StagedRun
+from dpzv.audits.bound import default_guesses, flip_coins, lower_bound
+from dpzv.audits.options import Options
+from dpzv.audits.runner import AnyRun, AuditRunner
+from dpzv.config import Config
+from dpzv.errors import InputError
 from dpzv.models.task import Task
-from dpzv.vertical.open.spec import ServerSpec
+from dpzv.runs.audit_results import Bound
 
 
-@dataclass(frozen=True)
-class Game:
-    """The canaries are the first training rows. `play` never sees their coins."""
+class Game(ABC):
+    """The canaries are the first training rows. A game never sees their coins.
 
-    obstacle: Callable[[ServerSpec], str | None]  # why it does not apply to a plan
-    canaries: Callable[[ServerSpec], int]  # how many suit a plan
-    others: Callable[[int], NDArray[np.bool_]]  # the known sides of so many other rows
-    play: Callable[[StagedRun, int], Tensor]  # a score for each of so many canaries; high is heads
+    The class sizes a game from a run that has only agreed its plan, and an instance plays one.
+    """
+
+    @classmethod
+    @abstractmethod
+    def obstacle(cls, run: AnyRun) -> str | None:
+        """Why it does not apply."""
+
+    @classmethod
+    @abstractmethod
+    def default_canaries(cls, run: AnyRun) -> int: ...
+
+    @classmethod
+    def default_guesses(cls, run: AnyRun, canaries: int) -> int:
+        return default_guesses(canaries)
+
+    @classmethod
+    def other_sides(cls, count: int) -> NDArray[np.bool_]:
+        """Heads or tails for the rows that are no canaries. The auditor knows them."""
+        return np.ones(count, bool)
+
+    @abstractmethod
+    def __init__(self, run: AnyRun, canaries: int) -> None:
+        """Nobody has talked to the server of `run` yet."""
+
+    @abstractmethod
+    def play(self) -> Tensor:
+        """[canaries] scores. High is heads."""
+
+
+class CanaryBudget(NamedTuple):
+    canaries: int
+    guesses: int
+
+
+def canary_budget(game: type[Game], run: AnyRun, options: Options) -> CanaryBudget:
+    """From the plan and the options alone, before the game's own run."""
+    rows = run.spec.terms.counts.train
+    for key, count in ("canaries", options.canaries), ("guesses", options.guesses):
+        if count and count > rows:
+            raise InputError(
+                f"audit.{key} is {count:,}, but there are only {rows:,} training rows. Lower it."
+            )
+    canaries = options.canaries or max(game.default_canaries(run), options.guesses or 0)
+    return CanaryBudget(canaries, options.guesses or game.default_guesses(run, canaries))
+
+
+def play(
+    game: type[Game],
+    runner: AuditRunner,
+    config: Config,
+    planned: AnyRun,
+    budget: CanaryBudget,
+    confidence: float,
+) -> Bound:
+    """One run under the same plan as `planned`, with every label made up."""
+    coins, spec = flip_coins(budget.canaries, config.privacy.insecure_noise_seed), planned.spec
+    sides = np.concatenate([coins, game.other_sides(spec.terms.counts.train - len(coins))])
+    with runner.open(config, side_labels(spec.task, sides)) as run:
+        scores = game(run, len(coins)).play()
+    return lower_bound(scores.numpy(), coins, budget.guesses, confidence, config.privacy.delta)
 
 
 def side_labels(task: Task, sides: NDArray[np.bool_]) -> NDArray[Any]:
     """Tails and heads are the first two classes, or the two ends of a regression's range."""
     return np.array(task.label_range or (0, 1))[sides.astype(np.int64)]
-
-
-def side_targets(task: Task, device: torch.device) -> Tensor:
-    """[2]: the loss's targets for tails and heads."""
-    return task.targets(torch.from_numpy(side_labels(task, np.array([False, True])))).to(device)
-
-
-def clip_scales(norms: Tensor, clip: float | None) -> Tensor:
-    """What the plan says that clipping does. The auditor must not rely on the code under test."""
-    return torch.ones_like(norms) if clip is None else clip / norms.clamp(min=clip)

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from dpzv.audits.bound import Bound
+from dpzv.runs.audit_results import Audit, Bound
 
 EXCEEDED, NOT_EXCEEDED, NO_CLAIM, NOT_TESTED = "exceeded", "not exceeded", "no claim", "not tested"
 CAVEAT = (
     "A low bound does not prove privacy. It says only that these tests found no more: a better "
     "test, or a fault that they do not reach, may show more. The guarantee rests on its proof."
 )
+
+_Audit = TypeVar("_Audit", bound=Audit)
 
 
 def common_fields(
@@ -54,6 +56,12 @@ def common_fields(
         "bounds": {name: bound.model_dump() for name, bound in bounds.items()},
         "summary": [*statement, *counts, *details, CAVEAT],
     }
+
+
+def with_findings(audit: _Audit, lines: Sequence[str]) -> _Audit:
+    """In the summary, `lines` stand between the verdict and the caveat."""
+    *verdict, caveat = audit.summary
+    return audit.model_copy(update={"summary": [*verdict, *lines, caveat]})
 
 
 def _judge(

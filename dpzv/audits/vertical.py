@@ -8,25 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from dpzv.audits.bound import Bound, confidence_each
+from dpzv.audits import open_games
+from dpzv.audits.bound import confidence_each
+from dpzv.audits.canaries import Game, canary_budget, play
 from dpzv.audits.directory import claim_directory, write_audit
-from dpzv.audits.feature_runs import feature_leakage
-from dpzv.audits.games import GAMES, fix_stakes, play
-from dpzv.audits.label_runs import label_leakage, plan_label_runs
-from dpzv.audits.options import FEATURES, LABELS, Options, split_audit
-from dpzv.audits.staging import Stage
-from dpzv.audits.verdict import common_fields
+from dpzv.audits.label_inference import label_leakage, plan_label_runs
+from dpzv.audits.options import FEATURES, HEAD, LABELS, REPLIES, Options, split_audit
+from dpzv.audits.reconstruction import feature_leakage
+from dpzv.audits.runner import AuditRunner
+from dpzv.audits.verdict import common_fields, with_findings
 from dpzv.config import Config, build_config
 from dpzv.config.loading import anchored
 from dpzv.errors import InputError
 from dpzv.report.audit import findings
-from dpzv.runs.audit_results import VerticalAudit
+from dpzv.runs.audit_results import Bound, FeatureLeakage, LabelLeakage, VerticalAudit
 from dpzv.runs.progress import Progress, ignore
+from dpzv.runs.results import Event
 from dpzv.vertical.deployment import require_clients
-from dpzv.vertical.open.spec import ServerSpec
 
 log = logging.getLogger("dpzv.audit")
 
+_GAMES: dict[str, dict[str, type[Game]]] = {
+    "open": {REPLIES: open_games.ReplyGame, HEAD: open_games.HeadGame},
+}
 _MOST_CLIENTS = 4
 _UNFINISHED = "the audit stopped before this part was done"
 
@@ -37,73 +41,117 @@ def audit_vertical(
     out: Path,
     announce: Callable[[str], None] = log.info,
     report: Callable[[Progress], None] = ignore,
-) -> dict[str, Any]:
-    """Write `audit.json` and the report in `out`, and return the former."""
+) -> VerticalAudit:
+    """Write `audit.json` and the report in `out`."""
     tree, settings, options = split_audit(config_path, settings, Options)
     config = build_config(anchored(tree, config_path.parent), settings, str(config_path))
     require_clients(config)
     clients = _audited_clients(config, options)
     with claim_directory(out):
-        stage = Stage(out, announce, report)
-        with stage.open(config, made_up=np.zeros(1)) as run:
-            run.enrol()
-            setup = run.setup
-        # All that can be refused is settled here, before anything is spent or measured.
-        parts = [part for part in (*GAMES, LABELS, FEATURES) if options.asks_for(part)]
-        skipped = {part: why for part in parts if (why := _obstacle(part, config, setup, options))}
-        parts = [part for part in parts if part not in skipped]
-        stakes = {part: fix_stakes(part, setup, options) for part in parts if part in GAMES}
-        label_runs = plan_label_runs(config, setup, options) if LABELS in parts else []
-        each = confidence_each(options.confidence, len(stakes))
-        bounds: dict[str, Bound] = {}
-        leaks: dict[str, Any] = {}
-
-        def save() -> dict[str, Any]:
-            missing = {part: _UNFINISHED for part in parts if part not in bounds | leaks}
-            fields = _describe(config_path, config, setup) | {
-                LABELS: leaks.get(LABELS),
-                FEATURES: leaks.get(FEATURES),
-                "skipped": skipped | missing,
-                "complete": not missing,
-            }
-            claim, delta = _claim(config, setup), config.privacy.delta
-            bare = common_fields("vertical", claim, delta, options.confidence, bounds)
-            lines = findings(VerticalAudit.model_validate(bare | fields))
-            common = common_fields("vertical", claim, delta, options.confidence, bounds, lines)
-            return write_audit(out, common | fields)
-
+        audit = _Audit(AuditRunner(out, announce, report), config, options, clients)
         try:
             with _warnings_once():
-                for part, (canaries, guesses) in stakes.items():
-                    announce(f"{part}: {canaries:,} canaries and {guesses:,} guesses")
-                    bounds[part] = play(part, stage, config, setup, stakes[part], each)
-                if LABELS in parts:
-                    leaks[LABELS] = label_leakage(stage, label_runs, setup, clients, options)
-                if FEATURES in parts:
-                    leaks[FEATURES] = feature_leakage(stage, config, setup, clients, options)
+                audit.measure()
         except BaseException:
-            if bounds or leaks:  # a refuted claim, or runs that cost budget, must not be lost
-                save()
+            if audit.has_findings:  # a refuted claim, or runs that cost budget, must not be lost
+                audit.write(out, config_path.name)
             raise
-        return save()
+        return audit.write(out, config_path.name)
 
 
-def _claim(config: Config, setup: ServerSpec) -> float | None:
-    """The ε that the user asked for, unless a run of this config would disown it."""
-    plan = setup.terms.plan
-    return None if plan.epsilon is None and plan.epsilon_claimed is None else config.privacy.epsilon
+class _Audit:
+    def __init__(
+        self, runner: AuditRunner, config: Config, options: Options, clients: list[str]
+    ) -> None:
+        """All that can be refused is settled here, before anything is spent or measured."""
+        self._runner, self._config, self._options, self._clients = runner, config, options, clients
+        with runner.open(config, made_up=np.zeros(1)) as run:
+            run.agree_plan()
+        self._planned, self._games = run, _GAMES[config.protocol]
+        asked = [part for part in (*self._games, LABELS, FEATURES) if options.asks_for(part)]
+        self._skipped = {part: why for part in asked if (why := self._obstacle(part))}
+        self._pending = [part for part in asked if part not in self._skipped]
+        self._budgets = {
+            part: canary_budget(game, run, options)
+            for part, game in self._games.items()
+            if part in self._pending
+        }
+        self._label_runs = []
+        if LABELS in self._pending:
+            self._label_runs = plan_label_runs(config, run.spec, options)
+        self._bounds: dict[str, Bound] = {}
+        self._labels: LabelLeakage | None = None
+        self._features: FeatureLeakage | None = None
 
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._bounds or self._labels or self._features)
 
-def _obstacle(part: str, config: Config, setup: ServerSpec, options: Options) -> str | None:
-    if part in GAMES:
-        return GAMES[part].obstacle(setup)
-    if not config.has_backbone:
+    def measure(self) -> None:
+        runner, config, options, spec = (
+            self._runner,
+            self._config,
+            self._options,
+            self._planned.spec,
+        )
+        confidence = confidence_each(options.confidence, len(self._budgets))
+        for part in list(self._pending):
+            if budget := self._budgets.get(part):
+                runner.announce(
+                    f"{part}: {budget.canaries:,} canaries and {budget.guesses:,} guesses"
+                )
+                game = self._games[part]
+                self._bounds[part] = play(game, runner, config, self._planned, budget, confidence)
+            elif part == LABELS:
+                self._labels = label_leakage(runner, self._label_runs, spec, self._clients, options)
+            else:
+                self._features = feature_leakage(runner, config, spec, self._clients, options)
+            self._pending.remove(part)
+
+    def write(self, out: Path, name: str) -> VerticalAudit:
+        privacy, spec, confidence = (
+            self._config.privacy,
+            self._planned.spec,
+            self._options.confidence,
+        )
+        terms, plan = spec.terms, spec.terms.privacy
+        # The claim is the ε that the user asked for, unless a run of this config would disown it.
+        claim = None if plan.epsilon is None and spec.epsilon_claimed is None else privacy.epsilon
+        audit = VerticalAudit(
+            **common_fields("vertical", claim, privacy.delta, confidence, self._bounds),
+            config=name,
+            method=terms.method,
+            accounting=privacy.accounting,
+            epsilon_accounted=plan.epsilon,
+            not_private_because=spec.not_private_because,
+            rows=terms.counts.train,
+            batch_size=terms.plan.schedule.largest_batch,
+            clients=len(spec.offers),
+            events=list(map(Event.of, plan.events())),
+            lifetime_budget=privacy.ledger is not None,
+            labels=self._labels,
+            features=self._features,
+            skipped=self._skipped | dict.fromkeys(self._pending, _UNFINISHED),
+            complete=not self._pending,
+        )
+        audit = with_findings(audit, findings(audit))
+        write_audit(out, audit.as_dict())
+        return audit
+
+    def _obstacle(self, part: str) -> str | None:
+        config = self._config
+        if part in self._games:
+            return self._games[part].obstacle(self._planned)
+        if not config.has_backbone:
+            return None
+        tunings = {config.client(name).tune for name in config.client_names}
+        if part == FEATURES and tunings - {None, "head"}:
+            return (
+                "it rebuilds columns, pixels or a frozen backbone's outputs, and this one is tuned"
+            )
+        if "parts" not in self._options.model_fields_set:
+            return "it trains a large encoder many times over. Name it in audit.parts to run it"
         return None
-    if part == FEATURES and any(config.client(n).tune not in (None, "head") for n in setup.offers):
-        return "it rebuilds columns, pixels or a frozen backbone's outputs, and this one is tuned"
-    if "parts" not in options.model_fields_set:
-        return "it trains a large encoder many times over. Name it in audit.parts to run it"
-    return None
 
 
 def _audited_clients(config: Config, options: Options) -> list[str]:
@@ -113,22 +161,6 @@ def _audited_clients(config: Config, options: Options) -> list[str]:
             raise InputError(f"audit.clients: {name!r} is none of the clients {', '.join(names)}")
     count = min(len(names), _MOST_CLIENTS)
     return options.clients or [names[(2 * n + 1) * len(names) // (2 * count)] for n in range(count)]
-
-
-def _describe(path: Path, config: Config, setup: ServerSpec) -> dict[str, Any]:
-    terms, plan = setup.terms, setup.terms.plan
-    return {
-        "config": path.name,
-        "method": terms.method,
-        "accounting": config.privacy.accounting,
-        "epsilon_accounted": plan.epsilon,
-        "not_private_because": setup.not_private_because,
-        "rows": terms.counts.train,
-        "batch_size": plan.schedule.largest_batch,
-        "clients": len(plan.clients),
-        "events": [event.model_dump() for event in plan.privacy.events()],
-        "lifetime_budget": config.privacy.ledger is not None,
-    }
 
 
 @contextmanager

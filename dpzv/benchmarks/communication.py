@@ -1,18 +1,32 @@
 """Bytes up and down: for a step, for a run, and to reach a target score."""
 
+import os
+import socket
+import struct
+import sys
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from dpzv.benchmarks.runner import BenchRunner, clients_of
-from dpzv.benchmarks.sockets import count_on_sockets
-from dpzv.config import SERVER
+from dpzv.config import SERVER, Config
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.runs.results import OpenPlan, VerticalResult
+from dpzv.transport.channel import Address
+from dpzv.transport.grpc_client import run_client
+from dpzv.transport.messages import Caller, Conversation
+from dpzv.vertical import serve
+from dpzv.vertical.in_memory import open_parties
 from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.vafl import Vafl
 
 _HEADS = ("private", "refit")
 _FEWEST_EPOCHS = 0.25
+_BYTES_RECEIVED = struct.Struct("128xQ")  # tcpi_bytes_received in Linux's struct tcp_info
 _COST_COLUMNS: dict[str, Unit] = {
     "method": "text",
     "K": "text",
@@ -99,9 +113,9 @@ def _total(result: VerticalResult) -> int:
 
 
 def _name(result: VerticalResult) -> list[Value]:
-    """The method, and K if its replies are K scalars."""
+    """The method, and K unless it replies with each row's gradient, as VAFL and its kin do."""
     plan, steps = result.plan, _epochs(result)
-    if isinstance(plan, OpenPlan) and steps and not method_class(result.method).replies_by_row:
+    if isinstance(plan, OpenPlan) and steps and not issubclass(method_class(result.method), Vafl):
         return [result.method, str(plan.directions)]
     return [result.method, ""]
 
@@ -145,7 +159,7 @@ def _cheapest(runs: Sequence[VerticalResult], head: str, target: float, link: Li
 def _kernel(bench: BenchRunner) -> BenchTable:
     bench.announce("counting one epoch on real sockets")
     with bench.scratch() as folder:
-        ours, kernel = count_on_sockets(bench.variant({"train.epochs": 1}), folder)
+        ours, kernel = _count_on_sockets(bench.variant({"train.epochs": 1}), folder)
     rows: list[list[Value]] = [
         [side, counted, seen or None, seen / counted or None]
         for side, counted, seen in zip(("up", "down"), ours, kernel, strict=True)
@@ -157,3 +171,63 @@ def _kernel(bench: BenchRunner) -> BenchTable:
         {"direction": "text", "counted": "bytes", "kernel": "bytes", "kernel / counted": "ratio"},
         rows,
     )
+
+
+class _Staying:
+    """A client that keeps its socket open at the end, until all have been read."""
+
+    def __init__(self, caller: Caller, barrier: threading.Barrier) -> None:
+        self.name, self.limit = caller.name, caller.limit
+        self._caller = caller
+        self._barrier = barrier
+
+    def converse(self) -> Conversation:
+        yield from self._caller.converse()
+        self._barrier.wait()
+
+
+def _count_on_sockets(config: Config, out: Path) -> tuple[tuple[int, int], tuple[int, int]]:
+    """(up, down) by our count, and by the kernel's. Every party is a thread of this process."""
+    names, timeout, kernel = config.client_names, config.network.timeout, []
+    with (
+        open_parties(config, out) as (server, clients),
+        ThreadPoolExecutor(len(names)) as pool,
+        serve.listening(server, names, server.traffic, Address("127.0.0.1", 0), None) as listener,
+    ):
+        port = listener.address.port
+        barrier = threading.Barrier(len(names), lambda: kernel.append(_received(port)), timeout)
+        dialling = [
+            pool.submit(
+                run_client,
+                _Staying(client, barrier),
+                listener.address,
+                None,
+                5,
+                False,
+                lambda: False,
+            )
+            for client in clients
+        ]
+        serve.wait_for_clients(listener, server, timeout)
+        for client in dialling:
+            client.result(timeout)
+    up, down = (
+        sum(c.total() for c in side.values()) for side in (server.traffic.up, server.traffic.down)
+    )
+    return (up, down), kernel[0]
+
+
+def _received(port: int) -> tuple[int, int]:
+    """What this process's sockets have received at the server's port, and from it."""
+    totals = [0, 0]
+    if sys.platform == "linux":
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with (
+                suppress(OSError),
+                socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as s,
+            ):
+                info = s.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _BYTES_RECEIVED.size)
+                ports = s.getsockname()[1], s.getpeername()[1]
+                if port in ports:
+                    totals[ports.index(port)] += _BYTES_RECEIVED.unpack(info)[0]
+    return totals[0], totals[1]

@@ -16,6 +16,7 @@ from dpzv.config.loading import to_toml
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.text import size
 from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.vafl import FirstOrder
 
 _INFERENCE, _OURS = "inference", "dpzv"
 _PEAKS: dict[str, Unit] = {"peak": "bytes", "over idle": "bytes", "CUDA peak": "bytes"}
@@ -98,7 +99,7 @@ def _variants(
     if tune != "lora":
         tunings[", LoRA"] = {f"clients.{client}.tune": "lora"}
     for method in methods:
-        if not method_class(method).backpropagates or tune == "head":
+        if not issubclass(method_class(method), FirstOrder) or tune == "head":
             yield method, {"method": method, "train.recompute": False}
             continue
         for name, tuning in tunings.items():

@@ -1,6 +1,6 @@
 """One client with a backbone, alone in a fresh process, against a server that is only scripted.
 
-It reads its data, enrols and checkpoints as in a run, but skips the passes over all its rows.
+It reads its data, joins and checkpoints as in a run, but skips the passes over all its rows.
 """
 
 import importlib
@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -22,33 +22,40 @@ from dpzv.models.task import Task
 from dpzv.runs.directory import Folder
 from dpzv.runs.process import peak_memory
 from dpzv.transport import messages
-from dpzv.transport.messages import Message
+from dpzv.transport.messages import Conversation, Message
 from dpzv.vertical.backbones import BackboneDataset
-from dpzv.vertical.client import ClientRun
+from dpzv.vertical.client import Client
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.inputs import InMemoryInputs
-from dpzv.vertical.open.client import Training
-from dpzv.vertical.open.plan import derive_plan
+from dpzv.vertical.open.client import OpenClient
+from dpzv.vertical.open.hyperparameters import derive_plan
 from dpzv.vertical.open.spec import EncoderInfo
 
 
-class _Enrolled(Exception):
+class _Joined(Exception):
     pass
 
 
-class _Run(ClientRun):
-    def begin(self, training: Training, keys: list[str]) -> None:
-        super().begin(training, keys)
-        raise _Enrolled
+class _JoiningClient(Client):
+    """It stops where training would begin."""
+
+    def _join(self, welcome: Welcome) -> Conversation:
+        yield from super()._join(welcome)
+        raise _Joined
 
 
 def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> dict[str, Any]:
     torch.set_num_threads(1)
     _import_all(config, client)
     idle = peak_memory()
-    with Folder(out, client, False) as folder, _Run(config, folder, InMemoryInputs(), True) as run:
-        training = _enrol(run, config)
-        dataset, schedule = run.client.dataset, training.terms.plan.schedule
+    with (
+        Folder(out, client, False) as folder,
+        _JoiningClient(config, client, folder, InMemoryInputs(), True) as party,
+    ):
+        _join(party, config)
+        side = cast(OpenClient, party.side)
+        dataset, training = party.dataset, side.training
+        schedule = training.terms.plan.schedule
         assert isinstance(dataset, BackboneDataset)
         # What passes in micro-batches needs no more memory for more of them.
         few = 2 * dataset.backbone.micro_batch if config.train.recompute else None
@@ -65,30 +72,25 @@ def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> di
         device = training.features.device
         work = (step, forward) if timed else (step if schedule.steps else forward,)
         seconds = [[_seconds(part, device) for part in work] for _ in range(steps)]
-        usage = run.trained(training)
+        usage = side.save_encoder()
     medians = map(statistics.median, zip(*seconds, strict=True))
     found = dict(zip(("step", "forward"), medians, strict=True)) if timed else {}
     return found | usage.model_dump() | {"idle": idle, "rows": schedule.largest_batch}
 
 
-def _enrol(run: ClientRun, config: Config) -> Training:
-    data, talk = config.data, run.client.converse()
+def _join(client: Client, config: Config) -> None:
+    """Script the server up to the frozen plan."""
+    data, talk = config.data, client.converse()
     keys, counts = split(
-        run.client.dataset.keys,
-        config.seed,
-        data.validation_fraction,
-        data.test_fraction,
-        data.rows,
+        client.dataset.keys, config.seed, data.validation_fraction, data.test_fraction, data.rows
     )
     next(talk)
     talk.send(Message(messages.HELLO, fields=Welcome(matched=True).model_dump()))
     rows = Message(messages.ROWS, fields=counts.model_dump(), tensors=messages.key_tensors(keys))
     offers = dict.fromkeys(config.client_names, talk.send(rows).parse(EncoderInfo))
     terms = derive_plan(config, counts, Task(classes=("a", "b")), offers).terms
-    with suppress(_Enrolled):
+    with suppress(_Joined):
         talk.send(Message(messages.OFFER, fields=terms.model_dump()))
-    assert run.client.training is not None
-    return run.client.training
 
 
 def _import_all(config: Config, client: str) -> None:

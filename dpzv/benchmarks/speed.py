@@ -6,24 +6,31 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 
 from dpzv.benchmarks.echo import bare_exchanges_per_second
-from dpzv.benchmarks.plain import plain_loop_seconds, untrained_parties
 from dpzv.benchmarks.runner import (
     BenchRunner,
     clients_of,
     simulate_in,
 )
 from dpzv.config import SERVER, Config, build_config
+from dpzv.models.refit import apply_in_chunks
+from dpzv.privacy.mechanisms import GaussianMechanism
+from dpzv.privacy.randomness import SecretRandom
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.runs.directory import METRICS_FILE
 from dpzv.runs.process import thread_share
 from dpzv.runs.results import VerticalResult
 from dpzv.transport import codec
 from dpzv.transport.messages import STEP, Message
+from dpzv.vertical.in_memory import agree_plan, open_parties
+from dpzv.vertical.open.client import OpenClient, Training
+from dpzv.vertical.open.head import head_steps_due
+from dpzv.vertical.open.server import OpenServer
 
 _PROCESSES = {"network.transport": "grpc", "train.evaluations": 0}
 _SLOWDOWN = 5
@@ -111,7 +118,7 @@ def _client_step(bench: BenchRunner, shape: str, count: int) -> tuple[float, flo
     )
     with bench.scratch() as folder:
         client = next(iter(untrained_parties(config, folder)[1].values()))
-    steps, offer = min(client.terms.plan.schedule.steps, 10), client.enrolment.offer
+    steps, offer = min(client.terms.plan.schedule.steps, 10), client.manifest.offer
 
     def step() -> None:
         client.step %= steps
@@ -188,3 +195,47 @@ def _median_seconds(work: Callable[[], object]) -> float:
         work()
         seconds.append(time.perf_counter() - started)
     return statistics.median(seconds)
+
+
+def untrained_parties(config: Config, out: Path) -> tuple[OpenServer, dict[str, Training]]:
+    """The server's and the clients' state once the plan is frozen, with nothing released yet."""
+    with open_parties(config, out) as (server, clients):
+        agree_plan(server, clients, server.traffic)
+    trainings = {client.name: cast(OpenClient, client.side).training for client in clients}
+    return cast(OpenServer, server.side), trainings
+
+
+def plain_loop_seconds(server: OpenServer, clients: dict[str, Training]) -> float:
+    """The arithmetic of a run as one loop: no messages, codec, ledger, checks or logs.
+
+    It calls the kernels that a run calls, so a run's extra time is its overhead alone.
+    """
+    plan, cache, head = server.plan, server.cache, server.head_training
+    mechanism, targets = GaussianMechanism(plan.replies, SecretRandom()), server.targets
+
+    def refresh() -> None:
+        for name, client in clients.items():
+            cache.values[:, cache.columns[name]] = apply_in_chunks(client.encoder, client.features)
+
+    def train_head(end: int) -> None:
+        while head.step < end:
+            head.advance(head.noisy_sum(cache.values, targets).float())
+
+    started = time.perf_counter()
+    refresh()
+    for step in range(plan.schedule.steps):
+        rows = torch.from_numpy(plan.schedule.batch(step)).to(targets.device)
+        for turn, (name, client) in enumerate(clients.items()):
+            inputs, columns = client.inputs(), cache.columns[name]
+            embeddings, differences = client.learner.upload(step, inputs)
+            block = cache.values.index_select(0, rows)
+            block[:, columns] = embeddings
+            cache.values.index_copy_(0, rows, block)
+            train_head(head_steps_due(plan, step + turn / len(clients)))
+            gradients = head.gradients.by_inputs(block, targets[rows])[0][:, columns]
+            reply = client.method.answer(step, gradients, differences, mechanism)
+            client.advance(inputs, reply.float().flatten())
+    refresh()
+    train_head(plan.head_steps)
+    cache.values.sum().item()  # waits for a GPU
+    return time.perf_counter() - started

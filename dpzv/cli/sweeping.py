@@ -25,21 +25,14 @@ def sweep(
     from dpzv.config import parse_settings
     from dpzv.report import sweep_tables as tables
     from dpzv.report.sweep_audits import refutations
-    from dpzv.runs.sweep_results import Sweep
     from dpzv.sweeps import run_sweep
 
     show_logs()
     if resume and not out.exists():
         raise InputError(f"there is no sweep to resume: {out} does not exist")
     with live_progress() as progress:
-        stored = run_sweep(
-            spec,
-            out,
-            parse_settings(settings or ()),
-            announce=announce,
-            report=progress,
-        )
-    done = Sweep.model_validate(stored)
+        overrides = parse_settings(settings or ())
+        done = run_sweep(spec, out, overrides, announce=announce, report=progress)
     say("")
     if done.kind == "finetune" or not done.audited:
         say_table(*tables.scores_table(done, done.cells))

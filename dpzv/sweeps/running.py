@@ -29,10 +29,10 @@ def run_sweep(
     *,
     announce: Callable[[str], None] = log.info,
     report: Report = ignore,
-) -> dict[str, Any]:
-    """Run whatever `out` still lacks, and return `sweep.json`.
+) -> Sweep:
+    """Run whatever `out` still lacks, and return what `sweep.json` holds.
 
-    A run that fails raises nothing: it is recorded, and counted in `counts["failed"]`. Nor
+    A run that fails raises nothing: it is recorded, and counted in `counts.failed`. Nor
     does an audit that refutes its claim: it is listed in `refuted`.
     """
     grid = expand(spec, settings or {})
@@ -52,7 +52,7 @@ def run_sweep(
             sweep = _save(spec.stem, grid, runs, out)
             write_csv_files(sweep, out)
         _illustrate(sweep, out)
-        return storage.read_json(out / SWEEP_FILE)
+        return sweep
 
 
 def _save(name: str, grid: Grid, runs: Sequence[SweepRun], out: Path) -> Sweep:

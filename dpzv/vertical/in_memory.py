@@ -1,6 +1,6 @@
 """A whole run in this process, on the in-memory transport."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from dpzv.config import Config
 from dpzv.runs.directory import Folder
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.results import VerticalResult
+from dpzv.transport.codec import Traffic
 from dpzv.transport.memory import exchange
+from dpzv.transport.messages import Conversation, Service
 from dpzv.vertical.client import Client
 from dpzv.vertical.deployment import open_run
 from dpzv.vertical.inputs import InMemoryInputs
@@ -32,6 +34,22 @@ def open_parties(
             folder = stack.enter_context(Folder(out, name, resume))
             clients.append(stack.enter_context(Client(config, name, folder, supplied, True)))
         yield server, clients
+
+
+def agree_plan(server: Service, clients: Sequence[Client], traffic: Traffic) -> None:
+    """The clients join and the plan is frozen, but nothing about a row is sent or released."""
+    exchange(server, [_Joining(client) for client in clients], traffic)
+
+
+class _Joining:
+    def __init__(self, client: Client) -> None:
+        self.name, self.limit, self._client = client.name, client.limit, client
+
+    def converse(self) -> Conversation:
+        conversation = self._client.converse()
+        request = next(conversation)
+        while self._client.manifest is None:
+            request = conversation.send((yield request))
 
 
 def run_locally(

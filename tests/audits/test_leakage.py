@@ -12,20 +12,13 @@ from federations import REPOSITORY, write_federation
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LinearRegression
 
-from dpzv.audits.factoring import View, shared_factors
-from dpzv.audits.inference import explained, predictions
-from dpzv.audits.pictures import assemble
+from dpzv.audits.least_squares import View, factorise, r2_score, ridge_predictions
+from dpzv.audits.reconstruction import assemble_picture
 from dpzv.config import load_config
 from dpzv.report.audit import audit_page
-from dpzv.runs.audit_results import VerticalAudit
 
 MNIST = REPOSITORY / "configs" / "mnist.toml"
 DIGITS = {"data.dataset": "digits", "data.clients": 2, "train.epochs": 3, "train.batch_size": 200}
-
-
-def best(run, *views):
-    scores = (client[view] for client in run["clients"].values() for view in views)
-    return max((score for score in scores if score is not None), default=None)
 
 
 def test_the_linear_model_is_least_squares_where_there_is_no_noise():
@@ -33,7 +26,9 @@ def test_the_linear_model_is_least_squares_where_there_is_no_noise():
     rows = torch.randn(60, 5, generator=random, dtype=torch.float64) + 3
     targets = rows @ torch.randn(5, 2, generator=random, dtype=torch.float64) - 7
     expected = LinearRegression().fit(rows[:20], targets[:20]).predict(rows[20:])
-    assert np.allclose(next(predictions(rows[:20], targets[:20], rows[20:])), expected, atol=1e-3)
+    assert np.allclose(
+        next(ridge_predictions(rows[:20], targets[:20], rows[20:])), expected, atol=1e-3
+    )
 
 
 def test_factoring_recovers_rows_that_no_single_upload_determines():
@@ -44,23 +39,25 @@ def test_factoring_recovers_rows_that_no_single_upload_determines():
         for _ in range(10)
         for batch in torch.randperm(400, generator=random).chunk(4)
     ]
-    factors = shared_factors(views, 400, 12)
-    assert explained(next(predictions(factors[:20], rows[:20], factors[20:])), rows[20:]) > 0.999
+    factors = factorise(views, 400, 12)
+    assert (
+        r2_score(next(ridge_predictions(factors[:20], rows[:20], factors[20:])), rows[20:]) > 0.999
+    )
 
 
 def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, tmp_path):
     audit = run_audit({"audit.parts": "labels", "audit.epsilons": [1, math.inf]})
-    runs = {(run["method"], run["epsilon"]): run for run in audit["labels"]["runs"]}
-    assert audit["labels"]["metric"] == "auc"
+    runs = {(run.method, run.epsilon): run for run in audit.labels.runs}
+    assert audit.labels.metric == "auc"
     for method in "split", "vafl":
-        assert best(runs[method, None], "sign") > 0.99
-        assert best(runs[method, 1], "sign", "size") < 0.62
-    own = best(runs["dpzv", 1], "features")
-    assert best(runs["dpzv", None], "sign", "size") < own < 0.9
+        assert runs[method, None].best("sign") > 0.99
+        assert runs[method, 1].best("sign", "size") < 0.62
+    own = runs["dpzv", 1].best("features")
+    assert runs["dpzv", None].best("sign", "size") < own < 0.9
     assert own > 0.75
-    assert best(runs["vafl", None], "noise") < 0.6
-    assert best(runs["dpzv", 1], "guess") == 0.5
-    assert "does not hold" in audit_page(VerticalAudit(**audit))  # the noise is seeded
+    assert runs["vafl", None].best("noise") < 0.6
+    assert runs["dpzv", 1].best("guess") == 0.5
+    assert "does not hold" in audit_page(audit)  # the noise is seeded
 
 
 def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, federation):
@@ -68,14 +65,14 @@ def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, f
     pd.read_csv(path).assign(y=np.random.default_rng(0).random(600)).to_csv(path, index=False)
     settings = {"server.label_range": [0.0, 1.0], "audit.epsilons": math.inf, "train.epochs": 9}
     settings |= {"audit.parts": "labels", "audit.most_replies": 40}
-    labels = run_audit(settings | {"audit.methods": "vafl,label-rr,frozen"})["labels"]
-    vafl, refused, frozen = labels["runs"]
-    assert labels["metric"] == "r2"
-    assert best(vafl, "sign") > 0.6
-    assert best(vafl, "features", "encoder", "encoder_unseen") < 0.05
-    assert (vafl["shortened"], vafl["epochs"]) == (True, 2)
-    assert "classification" in refused["skipped"]
-    assert best(frozen, "sign", "size") is None
+    labels = run_audit(settings | {"audit.methods": "vafl,label-rr,frozen"}).labels
+    vafl, refused, frozen = labels.runs
+    assert labels.metric == "r2"
+    assert vafl.best("sign") > 0.6
+    assert vafl.best("features", "encoder", "encoder_unseen") < 0.05
+    assert (vafl.shortened, vafl.epochs) == (True, 2)
+    assert "classification" in refused.skipped
+    assert frozen.best("sign", "size") is None
 
 
 def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_path):
@@ -83,33 +80,33 @@ def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_
     pd.read_csv(path).rename(columns={"x0": hostile}).to_csv(path, index=False)
     settings = {"audit.known_rows": 20, "audit.directions": 8, "audit.widths": 2}
     audit = run_audit(settings | {"audit.parts": "features"})
-    (run,) = audit["features"]["runs"]
-    assert run["as_configured"]
-    assert min(client["r2"] for client in run["clients"].values()) > 0.999
-    assert run["clients"]["bank"]["columns"][hostile] > 0.999
-    assert "fitted" in audit["features"]["notes"][0]
-    page = audit_page(VerticalAudit(**audit))
+    (run,) = audit.features.runs
+    assert run.as_configured
+    assert min(client.r2 for client in run.clients.values()) > 0.999
+    assert run.clients["bank"].columns[hostile] > 0.999
+    assert "fitted" in audit.features.notes[0]
+    page = audit_page(audit)
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
 
 
 def test_a_frozen_narrow_encoder_gives_away_its_width_and_no_more(run_audit):
     settings = {"method": "frozen", "model.init": "random", "audit.widths": [1, 4]}
-    narrow, wide = run_audit(settings | {"audit.parts": "features"})["features"]["runs"]
-    assert narrow["directions"] is None
-    assert best(narrow, "r2") < 0.5
-    assert best(wide, "r2") > 0.99
+    narrow, wide = run_audit(settings | {"audit.parts": "features"}).features.runs
+    assert narrow.directions is None
+    assert narrow.best_r2 < 0.5
+    assert wide.best_r2 > 0.99
 
 
 def test_images_fade_with_fewer_directions_and_vanish_under_upload_noise(run_audit, tmp_path):
     settings = {"audit.directions": [1, 32], "audit.widths": 2, "audit.clients": "client2"}
     audit = run_audit(DIGITS | settings | {"audit.parts": "features"}, MNIST)
-    few, many, *noised = (best(run, "r2") for run in audit["features"]["runs"])
+    few, many, *noised = (run.best_r2 for run in audit.features.runs)
     assert few + 0.3 < many
     assert many > 0.9
     assert len(noised) == 2
     assert max(noised) < 0.1
-    assert "True and rebuilt images" in audit_page(VerticalAudit(**audit))
+    assert "True and rebuilt images" in audit_page(audit)
 
 
 @pytest.mark.parametrize("cut", ["strips", "patches"])
@@ -121,8 +118,8 @@ def test_pieces_go_back_where_they_were_cut(cut):
     for name in config.client_names:
         (content,) = open_client(config, name, InMemoryInputs()).contents(None, np.arange(3))
         roots[name] = (torch.tensor(list(content)).view(3, -1) / 255).sqrt()
-    picture = assemble(config, roots)
-    shown = np.frombuffer(base64.b64decode(picture["pixels"]), np.uint8).reshape(picture["shape"])
+    picture = assemble_picture(config, roots)
+    shown = np.frombuffer(base64.b64decode(picture.pixels), np.uint8).reshape(picture.shape)
     assert (shown[..., 0] == load_digits().images[:3] * 255 // 16).all()
 
 
@@ -143,10 +140,10 @@ def test_a_text_backbone_is_audited_beyond_the_bound_only_on_request(run_audit, 
         "audit.widths": 2,
     }
     usual = run_audit(settings, config)
-    assert (list(usual["bounds"]), list(usual["skipped"])) == (
+    assert (list(usual.bounds), list(usual.skipped)) == (
         ["replies", "head"],
         ["labels", "features"],
     )
     asked = run_audit(settings | {"audit.parts": "labels,features"}, config)
-    assert 0 <= asked["labels"]["runs"][0]["clients"]["bank"]["features"] <= 1
-    assert ("features" in asked["skipped"]) == (tune == "lora")
+    assert 0 <= asked.labels.runs[0].clients["bank"].features <= 1
+    assert ("features" in asked.skipped) == (tune == "lora")

@@ -11,6 +11,7 @@ from dpzv.cli import app, sweeping
 from dpzv.errors import RunError
 from dpzv.report.writing import write_report
 from dpzv.runs.audit_results import Audit
+from dpzv.runs.sweep_results import Sweep
 from dpzv.sweeps import run_sweep, running
 
 STORED = storage.read_json(REPOSITORY / "tests/release/9ee87c9/stored/finetuned/result.json")
@@ -84,9 +85,9 @@ def scripted(monkeypatch):
 
 
 def recommended(sweep):
-    (group,) = sweep["variance"]
-    (cell,) = (cell for cell in sweep["cells"] if cell["name"] == group["recommendation"]["cell"])
-    return cell["settings"]["train.batch_size"], cell["settings"]["train.steps"]
+    (group,) = sweep.variance
+    (cell,) = (cell for cell in sweep.cells if cell.name == group.recommendation.cell)
+    return cell.settings["train.batch_size"], cell.settings["train.steps"]
 
 
 def planted_law(config):
@@ -104,17 +105,17 @@ def planted_law(config):
 def test_the_analysis_recovers_a_planted_law_from_the_private_runs(spec, scripted, tmp_path):
     scripted(planted_law)
     sweep = run_sweep(spec(GRID), tmp_path / "out")
-    (group,) = sweep["variance"]
-    ratio, private = group["measures"]["vmr_mean"], sweep["runs"][:8]
-    values = np.reshape([run["figures"]["vmr_mean"] for run in private], (4, 2))
-    assert (group["runs"], ratio["spread"]["max"]) == (8, values.max())
-    assert ratio["std_between_cells"] == pytest.approx(values.mean(1).std(ddof=1))
-    assert ratio["std_between_seeds"] == pytest.approx(values.var(1, ddof=1).mean() ** 0.5)
-    slopes = {name: c["estimate"] for name, c in ratio["regression"]["coefficients"].items()}
+    (group,) = sweep.variance
+    ratio, private = group.measures["vmr_mean"], sweep.runs[:8]
+    values = np.reshape([run.figures["vmr_mean"] for run in private], (4, 2))
+    assert (group.runs, ratio.spread.max) == (8, values.max())
+    assert ratio.std_between_cells == pytest.approx(values.mean(1).std(ddof=1))
+    assert ratio.std_between_seeds == pytest.approx(values.var(1, ddof=1).mean() ** 0.5)
+    slopes = {name: c.estimate for name, c in ratio.regression.coefficients.items()}
     assert slopes == pytest.approx({"batch_size": 0.05, "steps": 0.1})
-    assert ratio["correlation"]["spearman"] == pytest.approx(1)
-    assert group["measures"]["air_mean"]["regression"] is None
-    assert [control["memorises"] for control in group["controls"]] == [["vmr_mean"]]
+    assert ratio.correlation.spearman == pytest.approx(1)
+    assert group.measures["air_mean"].regression is None
+    assert [control.memorises for control in group.controls] == [["vmr_mean"]]
     page = write_report(tmp_path / "out").read_text()
     for text in ("+0.05 ± ", "all score zero on AIR", "control holds", "does not prove privacy"):
         assert text in page
@@ -136,25 +137,25 @@ def test_zeros_are_said_in_words_and_the_lift_breaks_the_tie(spec, scripted, tmp
     for text in ("The private runs all score zero", "control FAILED", "bound is 0 in every run"):
         assert text in done.stdout
     assert "VMR" not in done.stdout.partition("Recommended")[2]
-    assert recommended(storage.read_json(tmp_path / "out" / "sweep.json")) == (8, 40)
+    assert recommended(Sweep.read(tmp_path / "out" / "sweep.json")) == (8, 40)
 
 
 def test_each_epsilon_and_each_audit_has_its_own_analysis(spec, scripted, tmp_path):
     scripted(planted_law)
     path = spec("[grid]\nprivacy.epsilon = [1, 4]\naudit.repeats = [1, 8]\ntrain.steps = [10, 40]")
-    groups = run_sweep(path, tmp_path / "out")["variance"]
-    assert [(group["epsilon"], group["runs"]) for group in groups] == [(1, 2)] * 2 + [(4, 2)] * 2
+    groups = run_sweep(path, tmp_path / "out").variance
+    assert [(group.epsilon, group.runs) for group in groups] == [(1, 2)] * 2 + [(4, 2)] * 2
 
 
 def test_a_refuted_claim_fails_the_sweep_and_outlasts_a_retry(spec, scripted, tmp_path):
     out = tmp_path / "out"
     scripted(lambda _: {"epsilon_lower_bound": 2.5, "complete": False})
-    assert run_sweep(spec(), out)["counts"]["failed"] == 1
+    assert run_sweep(spec(), out).counts.failed == 1
     scripted(lambda _: {})
     done = CliRunner().invoke(app, ["sweep", str(spec()), "--out", str(out)])
     assert isinstance(done.exception, RunError)
-    sweep = storage.read_json(out / "sweep.json")
-    assert (sweep["counts"]["finished"], sweep["spent"]["epsilon"]) == (1, 2)
+    sweep = Sweep.read(out / "sweep.json")
+    assert (sweep.counts.finished, sweep.spent.epsilon) == (1, 2)
     for text in str(done.exception), write_report(out).read_text():
         assert "THE CLAIM OF ε = 1 IS REFUTED" in text
 
@@ -165,19 +166,19 @@ def test_a_real_audit_of_fine_tuning_gives_its_figures(spec, tmp_path):
     (tmp_path / "secrets.csv").write_text("prefix,secret\na cast was,not great plot")
     options = 'parts = ["model", "vmr"], canaries = 20, secrets_file = "secrets.csv", repeats = 20'
     path = spec(f'[set]\nmethod = "sgd"\ntrain.learning_rate = 0.02\naudit = {{ {options} }}')
-    (run,) = run_sweep(path, tmp_path / "out", {"train.steps": 60})["runs"]
-    audit = storage.read_json(tmp_path / "out" / run["folder"] / "audit.json")
-    assert run["figures"].items() >= audit["figures"].items()
-    assert run["figures"]["vmr_mean"] > run["figures"]["vmr_mean_untrained"]
-    assert run["figures"]["validation_log_loss"] < run["figures"]["validation_untrained_log_loss"]
+    (run,) = run_sweep(path, tmp_path / "out", {"train.steps": 60}).runs
+    audit = storage.read_json(tmp_path / "out" / run.folder / "audit.json")
+    assert run.figures.items() >= audit["figures"].items()
+    assert run.figures["vmr_mean"] > run.figures["vmr_mean_untrained"]
+    assert run.figures["validation_log_loss"] < run.figures["validation_untrained_log_loss"]
 
 
 def test_a_real_vertical_audit_gives_its_bound(federation, tmp_path):
     path = federation.with_name("spec.toml")
     path.write_text('config = "run.toml"\ncommand = "audit"\ngrid.audit.parts = ["replies"]')
     sweep = run_sweep(path, tmp_path / "out", {"privacy.epsilon": math.inf})
-    (run,) = sweep["runs"]
-    audit = storage.read_json(tmp_path / "out" / run["folder"] / "audit.json")
-    assert run["figures"]["epsilon_lower_bound"] == audit["epsilon_lower_bound"] > 1
-    assert (sweep["winners"], sweep["variance"], sweep["spent"]["epsilon"]) == ([], [], None)
+    (run,) = sweep.runs
+    audit = storage.read_json(tmp_path / "out" / run.folder / "audit.json")
+    assert run.figures["epsilon_lower_bound"] == audit["epsilon_lower_bound"] > 1
+    assert (sweep.winners, sweep.variance, sweep.spent.epsilon) == ([], [], None)
     assert f"{audit['epsilon_lower_bound']:.3g}" in (tmp_path / "out" / "report.html").read_text()

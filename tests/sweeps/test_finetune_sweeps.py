@@ -8,6 +8,7 @@ import tiny
 from dpzv import storage
 from dpzv.errors import InputError
 from dpzv.runs.process import peak_memory
+from dpzv.runs.sweep_results import Sweep
 from dpzv.sweeps import run_sweep, running
 from dpzv.sweeps.grid import expand
 
@@ -46,7 +47,7 @@ def spec(files, monkeypatch):
 
 
 def results(sweep, out):
-    return [storage.read_json(out / run["folder"] / "result.json") for run in sweep["runs"]]
+    return [storage.read_json(out / run.folder / "result.json") for run in sweep.runs]
 
 
 def test_cells_stand_beside_the_untrained_model_and_relations_are_summed_apart(spec, tmp_path):
@@ -60,9 +61,9 @@ def test_cells_stand_beside_the_untrained_model_and_relations_are_summed_apart(s
     untrained = first["validation_untrained"]["log_loss"]
     assert float(row["validation_untrained_log_loss_mean"]) == pytest.approx(untrained)
     assert not [name for name in row if any(w in name for w in ("refit", "bytes", "staleness"))]
-    spent = sweep["spent"]
-    assert (spent["epsilon"], spent["epsilon_of_private_runs"]) == (None, None)
-    sums = {relation: total["epsilon"] for relation, total in spent["by_neighbours"].items()}
+    spent = sweep.spent
+    assert (spent.epsilon, spent.epsilon_of_private_runs) == (None, None)
+    sums = {relation: total.epsilon for relation, total in spent.by_neighbours.items()}
     assert sums == pytest.approx({"add-or-remove": 2, "replace-one": 2}, rel=0.01)
 
 
@@ -70,12 +71,12 @@ def test_next_token_runs_are_judged_by_log_loss_for_each_model(spec, files, tmp_
     grid = 'model.name = ["causal", "./absent"]\ntrain.learning_rate = [1e-6, 1e-2, 1e30]'
     path = spec(SHARED + f'[set]\nmethod = "sgd"\ntrain.steps = 5\n[grid]\n{grid}', "text.toml")
     sweep = run_sweep(path, tmp_path, {"data.text": "text"})
-    slow, fast, diverged, *failed = sweep["runs"]
-    assert fast["figures"]["validation_log_loss"] < slow["figures"]["validation_log_loss"]
-    assert "diverged" in diverged["error"]
-    (winner,) = sweep["winners"]
-    assert (winner["cell"], winner["for"]) == (fast["cell"], {"model.name": "causal"})
-    assert all(str(files / "absent") in run["error"] for run in failed)
+    slow, fast, diverged, *failed = sweep.runs
+    assert fast.figures["validation_log_loss"] < slow.figures["validation_log_loss"]
+    assert "diverged" in diverged.error
+    (winner,) = sweep.winners
+    assert (winner.cell, winner.problem) == (fast.cell, {"model.name": "causal"})
+    assert all(str(files / "absent") in run.error for run in failed)
 
 
 def test_an_interrupted_run_is_charged_its_plan_and_resumes_under_free_changes(spec, tmp_path):
@@ -86,12 +87,12 @@ def test_an_interrupted_run_is_charged_its_plan_and_resumes_under_free_changes(s
     path = spec(SHARED + "grid.privacy.epsilon = [3]")
     with pytest.raises(KeyboardInterrupt):
         run_sweep(path, tmp_path, report=interrupt)
-    stopped = storage.read_json(tmp_path / "sweep.json")
-    assert stopped["counts"]["pending"] == 1
-    assert stopped["spent"]["epsilon"] == pytest.approx(3, rel=0.01)
+    stopped = Sweep.read(tmp_path / "sweep.json")
+    assert stopped.counts.pending == 1
+    assert stopped.spent.epsilon == pytest.approx(3, rel=0.01)
     free = {"model.save": True, "train.micro_batch": 2, "device": "cpu"}
     sweep = run_sweep(path, tmp_path, free | {"model.cache_dir": str(tmp_path / "cache")})
-    assert (sweep["counts"]["finished"], sweep["spent"]) == (1, stopped["spent"])
+    assert (sweep.counts.finished, sweep.spent) == (1, stopped.spent)
     with pytest.raises(InputError, match=r"train\.steps was 4, and is now 5"):
         run_sweep(path, tmp_path, {"train.steps": 5})
     with pytest.raises(InputError, match="shared_process was True"):
@@ -106,7 +107,7 @@ def test_a_runs_peak_is_that_of_its_own_process(spec, tmp_path):
     sweep = run_sweep(spec(""), tmp_path, settings, report=lambda p: phases.append(p.phase))
     (result,) = results(sweep, tmp_path)
     assert result["parties"]["server"]["pid"] != os.getpid()
-    assert 0 < sweep["runs"][0]["figures"]["peak_memory_bytes"] < peak_memory() - ballast.nbytes / 2
+    assert 0 < sweep.runs[0].figures["peak_memory_bytes"] < peak_memory() - ballast.nbytes / 2
     assert "training" in phases
 
 

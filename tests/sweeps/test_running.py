@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 from dpzv import storage
 from dpzv.cli import app, sweeping
 from dpzv.errors import InputError, RunError
+from dpzv.runs.sweep_results import Sweep
 from dpzv.sweeps import run_sweep, running
-from dpzv.vertical.open.server import Trainer
+from dpzv.vertical.open.server import OpenServer
 
 STORED = storage.read_json(REPOSITORY / "tests/release/9ee87c9/stored/finished/result.json")
 FIXED = '[set]\nnetwork.transport = "memory"\n'
@@ -58,8 +59,8 @@ def read_csv(path):
 
 
 def winning(sweep, key):
-    cells = {cell["name"]: cell for cell in sweep["cells"]}
-    return [cells[winner["cell"]]["settings"][key] for winner in sweep["winners"]]
+    cells = {cell.name: cell for cell in sweep.cells}
+    return [cells[winner.cell].settings[key] for winner in sweep.winners]
 
 
 @pytest.mark.slow
@@ -83,9 +84,9 @@ def test_the_command_writes_everything_and_then_fails_for_a_bad_cell(spec, tmp_p
     assert (bad["privacy.epsilon"], bad["failed"]) == ("'=1+1", "2")
     assert (plain["protects"], plain["epsilon_mean"]) == ("nothing", "")
 
-    spent = storage.read_json(out / "sweep.json")["spent"]
-    assert spent["epsilon"] is None
-    assert spent["epsilon_of_private_runs"] == pytest.approx(16, rel=0.01)
+    spent = Sweep.read(out / "sweep.json").spent
+    assert spent.epsilon is None
+    assert spent.epsilon_of_private_runs == pytest.approx(16, rel=0.01)
     assert (out / "epsilon.png").read_bytes().startswith(b"\x89PNG")
     page = (out / "report.html").read_text()
     assert all(text in page for text in ("AUC against ε", "NOT private", "Failed cells", "=1+1"))
@@ -99,16 +100,16 @@ def test_a_sweep_resumes_grows_and_keeps_its_base(spec, tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "finish_head", interrupt)
+        patch.setattr(OpenServer, "finish", interrupt)
         with pytest.raises(KeyboardInterrupt):
             run_sweep(spec("privacy.epsilon = [4, 8]"), out)
-    stopped = storage.read_json(out / "sweep.json")
-    assert stopped["counts"] == {"finished": 0, "failed": 0, "pending": 2}
-    assert stopped["spent"]["epsilon"] == pytest.approx(4, rel=0.01)
-    folder = out / stopped["runs"][0]["folder"]
+    stopped = Sweep.read(out / "sweep.json")
+    assert stopped.counts.as_dict() == {"finished": 0, "failed": 0, "pending": 2}
+    assert stopped.spent.epsilon == pytest.approx(4, rel=0.01)
+    folder = out / stopped.runs[0].folder
     ledger = (folder / "server" / "ledger.jsonl").read_bytes()
 
-    assert run_sweep(spec("privacy.epsilon = [4]"), out)["counts"]["finished"] == 1
+    assert run_sweep(spec("privacy.epsilon = [4]"), out).counts.finished == 1
     assert (folder / "server" / "ledger.jsonl").read_bytes().startswith(ledger)
     result = (folder / "result.json").read_bytes()
 
@@ -117,7 +118,7 @@ def test_a_sweep_resumes_grows_and_keeps_its_base(spec, tmp_path, monkeypatch):
     assert len(started) == 1
     assert (folder / "result.json").read_bytes() == result
     shrunk = run_sweep(spec("privacy.epsilon = [8]"), out, {"network.timeout": 5})
-    assert (shrunk["spent"]["epsilon"], shrunk["spent"]["delta"]) == pytest.approx((12, 2e-5), 0.01)
+    assert (shrunk.spent.epsilon, shrunk.spent.delta) == pytest.approx((12, 2e-5), 0.01)
 
     with pytest.raises(InputError, match=r"has changed: head\.steps was 40, and is now 41"):
         run_sweep(spec(), out, {"head.steps": 41})
@@ -130,26 +131,26 @@ def test_a_sweep_resumes_grows_and_keeps_its_base(spec, tmp_path, monkeypatch):
 def test_runs_count_against_a_lifetime_budget(spec, tmp_path):
     budget = {"ledger": tmp_path.joinpath("budget").as_posix(), "lifetime_epsilon": 9}
     settings = {"privacy": budget | {"lifetime_delta": 1e-3}}
-    first, second = run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out", settings)["runs"]
-    assert (first["status"], second["status"]) == ("finished", "failed")
-    assert "lifetime" in second["error"]
+    first, second = run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out", settings).runs
+    assert (first.status, second.status) == ("finished", "failed")
+    assert "lifetime" in second.error
 
 
 def test_any_exception_is_recorded_and_retried(spec, tmp_path, scripted):
     scripted(lambda config: {"train_seconds": 1 / config.seed})
     sweep = run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out")
-    assert [run["error"] for run in sweep["runs"]] == ["ZeroDivisionError: division by zero", None]
-    assert sweep["cells"][0]["figures"]["seconds"]["std"] is None
+    assert [run.error for run in sweep.runs] == ["ZeroDivisionError: division by zero", None]
+    assert sweep.cells[0].figures["seconds"].std is None
     scripted(lambda _: {})
-    assert run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out")["counts"]["finished"] == 2
+    assert run_sweep(spec(top="seeds = [0, 1]"), tmp_path / "out").counts.finished == 2
 
 
 def test_a_damaged_result_fails_its_run_and_is_named(spec, tmp_path, scripted):
     scripted(lambda _: {"rows": "many"})
     for _ in range(2):
         sweep = run_sweep(spec(), tmp_path / "out")
-        assert "result.json is damaged" in sweep["runs"][0]["error"]
-        assert (sweep["spent"]["runs"], sweep["spent"]["epsilon"]) == (1, None)
+        assert "result.json is damaged" in sweep.runs[0].error
+        assert (sweep.spent.runs, sweep.spent.epsilon) == (1, None)
 
 
 @pytest.mark.parametrize(
@@ -182,14 +183,14 @@ def test_a_cell_whose_epsilon_does_not_hold_cannot_win(spec, tmp_path, scripted)
 
 def test_no_validation_rows_give_no_winner(spec, tmp_path, scripted):
     scripted(lambda _: {"test": {"auc": 0.9}})
-    (winner,) = run_sweep(spec("head.steps = [10, 20]"), tmp_path / "out")["winners"]
-    assert winner["cell"] is None
-    assert "no validation rows" in winner["reason"]
+    (winner,) = run_sweep(spec("head.steps = [10, 20]"), tmp_path / "out").winners
+    assert winner.cell is None
+    assert "no validation rows" in winner.reason
 
 
 def test_two_sweeps_cannot_share_a_directory(spec, tmp_path, scripted):
     scripted(lambda _: run_sweep(spec(), tmp_path / "out"))
-    assert "another sweep is using" in run_sweep(spec(), tmp_path / "out")["runs"][0]["error"]
+    assert "another sweep is using" in run_sweep(spec(), tmp_path / "out").runs[0].error
 
 
 def test_a_misspelt_key_or_a_runs_directory_is_refused_before_any_write(spec, tmp_path):

@@ -1,21 +1,53 @@
-"""Joining uploads whose directions are secret and change with every step.
+"""The attackers' two tools: ridge regression from a few known rows, and matrix factorisation."""
 
-An upload is nearly linear in its rows' features: Y = X·W, with a W of its own. The server knows
-neither factor. But batches overlap from epoch to epoch, so alternating least squares finds X up to
-one linear map, which a few known rows then fix.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+_PENALTIES = (1e-7, 1e-5, 1e-3, 1e-2, 0.1, 1.0, 10.0, 100.0)  # rows are scaled to norm 1
 _POWER_STEPS = 16
 _FEWEST_SWEEPS, _MOST_SWEEPS = 8, 40
 _PROGRESS = 0.9  # sweeps go on while each shrinks the misfit to this share
 _FIRST_NOISE, _LEAST_NOISE = 0.1, 1e-5  # a measurement's variance, where its size is 1
+
+
+def ridge_predictions(known: Tensor, targets: Tensor, others: Tensor) -> Iterator[Tensor]:
+    """[others, outputs] from `targets` [known, outputs], by a linear and by a curved model.
+
+    Both are kernel ridge regressions, whose penalty is chosen by leaving one known row out.
+    """
+    rows = torch.cat([known, others]).double().nan_to_num_(0, 0, 0)
+    rows -= rows[: len(known)].mean(0)
+    rows /= rows[: len(known)].square().sum(1).mean().sqrt().clamp(min=1e-300)
+    linear, squares = rows @ rows[: len(known)].T, rows.square().sum(1)
+    distances = squares[:, None] + squares[: len(known)] - 2 * linear
+    for kernel in linear, torch.exp(-distances / 2):
+        yield _ridge(kernel + 1, targets.double())  # the 1 frees the intercept
+
+
+def r2_score(predicted: Tensor, truth: Tensor) -> float | None:
+    """R²: the share of the variance of `truth` [rows, n] that is predicted, if there is any."""
+    variance = float((truth - truth.mean(0)).square().sum())
+    return 1 - float((predicted - truth).square().sum()) / variance if variance > 1e-9 else None
+
+
+def _ridge(kernel: Tensor, targets: Tensor) -> Tensor:
+    """`kernel` is [known + others, known]."""
+    mean = targets.mean(0)
+    values, vectors = torch.linalg.eigh(kernel[: len(targets)])
+    rotated = vectors.T @ (targets - mean)
+
+    def fit(penalty: float) -> tuple[float, Tensor]:
+        inverse = vectors / (values.clamp(min=0) + penalty)
+        weights = inverse @ rotated
+        left_out = weights / (inverse * vectors).sum(1, keepdim=True)
+        return float(left_out.square().sum()), weights
+
+    _, weights = min(map(fit, _PENALTIES), key=lambda fitted: fitted[0])
+    return kernel[len(targets) :] @ weights + mean
 
 
 class View(NamedTuple):
@@ -23,8 +55,13 @@ class View(NamedTuple):
     values: Tensor  # [n, measurements]
 
 
-def shared_factors(views: Sequence[View], rows: int, rank: int) -> Tensor:
-    """[rows, rank], with about the inner products that the rows' features have."""
+def factorise(views: Sequence[View], rows: int, rank: int) -> Tensor:
+    """[rows, rank], with about the inner products that the rows' features have.
+
+    An upload is nearly linear in its rows' features: Y = X·W, with a secret W of its own. But
+    batches overlap from epoch to epoch, so alternating least squares finds X up to one linear map,
+    which a few known rows then fix.
+    """
     views = [View(view.rows, _scaled(view.values)) for view in views]
     present = torch.zeros(rows, len(views))
     for number, view in enumerate(views):

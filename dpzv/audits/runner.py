@@ -1,0 +1,167 @@
+"""An audit's runs: the real server and clients in this process, which an auditor watches or joins.
+
+None is ever finished: each leaves no model and no `result.json`, and its folder is removed.
+"""
+
+import dataclasses
+import math
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dpzv.config import Config, build_config
+from dpzv.data.dataset import PartyDataset
+from dpzv.data.split import Counts
+from dpzv.runs.directory import Folder
+from dpzv.runs.progress import Progress
+from dpzv.transport.memory import exchange
+from dpzv.transport.messages import OFFER, Message
+from dpzv.vertical.client import Client
+from dpzv.vertical.deployment import open_run
+from dpzv.vertical.in_memory import agree_plan
+from dpzv.vertical.inputs import InMemoryInputs
+from dpzv.vertical.open.client import OpenClient
+from dpzv.vertical.open.server import OpenServer
+from dpzv.vertical.open.spec import OpenServerSpec
+from dpzv.vertical.protocol import ClientSide, ServerSide
+from dpzv.vertical.server import Server
+from dpzv.vertical.spec import AlignedRows, ServerSpec
+
+Listener = Callable[[str, Message, Message], None]  # a client, its request and the answer
+
+_Spec = TypeVar("_Spec", bound=ServerSpec)
+_Server = TypeVar("_Server", bound=ServerSide)
+_Client = TypeVar("_Client", bound=ClientSide)
+
+_SCRATCH = ".audit.scratch"
+_MADE_UP = "made up by an audit"
+_NO_BUDGET = dict.fromkeys(("privacy.ledger", "privacy.lifetime_epsilon", "privacy.lifetime_delta"))
+
+
+def varied(config: Config, changes: Mapping[str, Any]) -> Config:
+    """`config` with some dotted keys changed. None restores a derived default."""
+    return build_config(config.model_dump(), changes)
+
+
+def sample_of(counts: Counts, rows: int) -> dict[str, Any]:
+    """The change that leaves about the first `rows` training rows, if there are more."""
+    if rows >= counts.train:
+        return {}
+    return {"data.rows": math.ceil(counts.total * rows / counts.train)}
+
+
+def known_count(asked: int, rows: int) -> int:
+    """How many rows an attacker is given. Most must stay unknown."""
+    return max(min(asked, rows // 4), 2)
+
+
+class AuditedRun(Generic[_Spec, _Server, _Client]):
+    """Stands between the real server and whoever talks to it."""
+
+    def __init__(
+        self,
+        server: Server,
+        clients: list[Client],
+        made_up: NDArray[Any] | None,
+        report: Callable[[Progress], None],
+    ) -> None:
+        self.server = server
+        self.clients = {client.name: client for client in clients}
+        self.limit = server.limit
+        self._made_up = made_up
+        self._report = report
+        self._listener: Listener | None = None
+
+    @property
+    def aligned(self) -> AlignedRows:
+        assert self.server.aligned is not None
+        return self.server.aligned
+
+    @property
+    def spec(self) -> _Spec:
+        assert self.server.spec is not None
+        return cast(_Spec, self.server.spec)
+
+    @property
+    def server_side(self) -> _Server:
+        assert self.server.side is not None
+        return cast(_Server, self.server.side)
+
+    def client_side(self, name: str) -> _Client:
+        return cast(_Client, self.clients[name].side)
+
+    def agree_plan(self) -> None:
+        """The real clients join, and stop before they send anything about a row."""
+        agree_plan(self, list(self.clients.values()), self.server.traffic)
+
+    def train(self, listener: Listener | None = None) -> None:
+        """The real clients go all the way."""
+        self._listener = listener
+        exchange(self, list(self.clients.values()), self.server.traffic)
+
+    def handle(self, client: str, message: Message) -> Message | None:
+        if message.kind == OFFER and self._made_up is not None and self.aligned.digest != _MADE_UP:
+            self._replace_table(self._made_up)
+        answer = self.server.handle(client, message)
+        if answer is not None and self.server.side is not None:
+            if self._listener is not None:
+                self._listener(client, message, answer)
+            spent = self.spec.terms.privacy.epsilon if self._made_up is None else 0.0
+            self._report(self.server_side.progress()._replace(phase="auditing", epsilon=spent))
+        return answer
+
+    def _replace_table(self, labels: NDArray[Any]) -> None:
+        """The digest matches no real table, so a folder left by a crash cannot be resumed."""
+        real = self.aligned
+        self.server.aligned = dataclasses.replace(
+            real,
+            labels=np.resize(labels, real.labels.shape).astype(real.labels.dtype),
+            features=np.zeros_like(real.features),
+            digest=_MADE_UP,
+        )
+
+
+AnyRun = AuditedRun[Any, Any, Any]
+OpenRun = AuditedRun[OpenServerSpec, OpenServer, OpenClient]
+
+
+class AuditRunner:
+    """Makes the runs of one audit, one at a time. The caller holds the lock on `out`."""
+
+    def __init__(
+        self, out: Path, announce: Callable[[str], None], report: Callable[[Progress], None]
+    ) -> None:
+        self.announce = announce
+        self._scratch = out / _SCRATCH
+        self._report = report
+        self._datasets: dict[str, PartyDataset] = {}
+
+    @contextmanager
+    def open(self, config: Config, made_up: NDArray[Any] | None = None) -> Iterator[AnyRun]:
+        """A run on the real labels is charged to the config's lifetime budget, like any other.
+
+        `made_up` labels, repeated as needed, replace them in split order, and the server's own
+        columns become zero. Then none of the server's values is used, and nothing is charged.
+        """
+        config = config if made_up is None else varied(config, _NO_BUDGET)
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        with ExitStack() as stack:
+            stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
+            run = stack.enter_context(open_run(config, self._scratch, False))
+            server = stack.enter_context(Server(config, run, InMemoryInputs(), True))
+            clients = [self._client(config, name, stack) for name in config.client_names]
+            yield AuditedRun(server, clients, made_up, self._report)
+
+    def _client(self, config: Config, name: str, stack: ExitStack) -> Client:
+        folder = stack.enter_context(Folder(self._scratch, name, resume=False))
+        dataset = self._datasets.get(name)
+        client = Client(config, name, folder, InMemoryInputs(), True, dataset=dataset)
+        # A file is read once. A backbone is loaded anew, since training changes it.
+        if not config.has_backbone:
+            self._datasets[name] = client.dataset
+        return stack.enter_context(client)
