@@ -1,12 +1,16 @@
-"""The fields that every `audit.json` has: the claim, the bound, and what follows from the two."""
+"""What every audit ends in: the claim, the bound, what follows from the two, and their file."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from dpzv.runs.audit_results import Audit, Bound
+from dpzv import storage
+from dpzv.errors import InputError
+from dpzv.runs.audit_results import Audit, Bound, Verdict
+from dpzv.runs.directory import AUDIT_FILE, claim
 
-EXCEEDED, NOT_EXCEEDED, NO_CLAIM, NOT_TESTED = "exceeded", "not exceeded", "no claim", "not tested"
 CAVEAT = (
     "A low bound does not prove privacy. It says only that these tests found no more: a better "
     "test, or a fault that they do not reach, may show more. The guarantee rests on its proof."
@@ -21,12 +25,10 @@ def common_fields(
     delta: float,
     confidence: float,
     bounds: Mapping[str, Bound],
-    details: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`claimed` is None, or inf, where the config claims no privacy.
 
-    `bounds` are by what they audit, each at `confidence_each(confidence, len(bounds))`. `details`
-    are the lines of `summary` that stand between the verdict and the caveat.
+    `bounds` are by what they audit, each at `confidence_each(confidence, len(bounds))`.
     """
     if math.fsum(1 - bound.confidence for bound in bounds.values()) > (1 - confidence) + 1e-12:
         raise ValueError(f"the largest of these bounds would not have confidence {confidence}")
@@ -53,8 +55,8 @@ def common_fields(
         "verdict": verdict,
         "statement": statement,
         "caveat": CAVEAT,
-        "bounds": {name: bound.model_dump() for name, bound in bounds.items()},
-        "summary": [*statement, *counts, *details, CAVEAT],
+        "bounds": dict(bounds),
+        "summary": [*statement, *counts, CAVEAT],
     }
 
 
@@ -66,16 +68,39 @@ def with_findings(audit: _Audit, lines: Sequence[str]) -> _Audit:
 
 def _judge(
     claimed: float | None, lower: float | None, delta: float, confidence: float
-) -> tuple[str, list[str]]:
+) -> tuple[Verdict, list[str]]:
     if lower is None:
-        return NOT_TESTED, ["No lower bound on ε was measured, so the claim is not tested."]
+        return "not tested", ["No lower bound on ε was measured, so the claim is not tested."]
     found = f"ε ≥ {lower:.3f} at δ = {delta:g}, with {100 * confidence:.6g}% confidence"
     if claimed is None:
-        return NO_CLAIM, [f"This config is NOT private, and claims no ε. The audit shows {found}."]
+        return "no claim", [
+            f"This config is NOT private, and claims no ε. The audit shows {found}."
+        ]
     if lower <= claimed:
-        return NOT_EXCEEDED, [f"The audit does not contradict ε = {claimed:.4g}: it shows {found}."]
-    return EXCEEDED, [
+        return "not exceeded", [
+            f"The audit does not contradict ε = {claimed:.4g}: it shows {found}."
+        ]
+    return "exceeded", [
         f"THE CLAIM OF ε = {claimed:.4g} IS REFUTED: the audit shows {found}.",
         f"Do not rely on this config. A true claim fails at most {100 * (1 - confidence):.6g}% of "
         "audits by chance, so repeat one that failed narrowly, at a higher confidence.",
     ]
+
+
+@contextmanager
+def claim_directory(out: Path) -> Iterator[None]:
+    """Create `out` and hold its lock. It must hold no earlier result of any kind."""
+    with claim(out, AUDIT_FILE):
+        if (out / AUDIT_FILE).exists():
+            raise InputError(
+                f"{out} already holds an audit, and none is ever overwritten. Choose another --out."
+            )
+        yield
+
+
+def write_audit(out: Path, audit: Audit) -> None:
+    """`audit.json` and its page."""
+    from dpzv.report.writing import write_report
+
+    storage.write_json(out / AUDIT_FILE, audit.as_dict())
+    write_report(out)

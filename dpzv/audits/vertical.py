@@ -11,12 +11,11 @@ import numpy as np
 from dpzv.audits import open_games
 from dpzv.audits.bound import confidence_each
 from dpzv.audits.canaries import Game, canary_budget, play
-from dpzv.audits.directory import claim_directory, write_audit
 from dpzv.audits.label_inference import label_leakage, plan_label_runs
 from dpzv.audits.options import FEATURES, HEAD, LABELS, REPLIES, Options, split_audit
 from dpzv.audits.reconstruction import feature_leakage
 from dpzv.audits.runner import AuditRunner
-from dpzv.audits.verdict import common_fields, with_findings
+from dpzv.audits.verdict import claim_directory, common_fields, with_findings, write_audit
 from dpzv.config import Config, build_config
 from dpzv.config.loading import anchored
 from dpzv.errors import InputError
@@ -135,7 +134,7 @@ class _Audit:
             complete=not self._pending,
         )
         audit = with_findings(audit, findings(audit))
-        write_audit(out, audit.as_dict())
+        write_audit(out, audit)
         return audit
 
     def _obstacle(self, part: str) -> str | None:

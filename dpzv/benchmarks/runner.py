@@ -18,7 +18,7 @@ from dpzv.config.loading import to_toml
 from dpzv.errors import InputError, RunError
 from dpzv.runs.bench_results import Benchmark, BenchTable
 from dpzv.runs.children import Child, Event, Parent, cause_of_failure, end, work_for_parent
-from dpzv.runs.directory import BENCH_FILE, RESULT_FILE, claim
+from dpzv.runs.directory import BENCH_FILE, claim
 from dpzv.runs.process import thread_share
 from dpzv.runs.results import VerticalParty, VerticalResult
 
@@ -91,8 +91,7 @@ def simulate_in(folder: Path, config: Config) -> VerticalResult:
     # Imported here, so that a measured child process does not count it.
     from dpzv.vertical.simulation import simulate
 
-    simulate(config, folder)
-    return VerticalResult.read(folder / RESULT_FILE)
+    return simulate(config, folder)
 
 
 def clients_of(result: VerticalResult) -> list[VerticalParty]:

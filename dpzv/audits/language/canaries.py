@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from dpzv.audits.bound import Bound, lower_bound
+from dpzv.audits.bound import lower_bound
 from dpzv.finetuning.corpus import Corpus, Row
 from dpzv.finetuning.plan import SinglePlan
 from dpzv.finetuning.prompts import tokenise
 from dpzv.finetuning.trainer import ABSENT, Trainer
+from dpzv.runs.audit_results import Bound
 
 _WORDS = 8
 _TOKENS_TRIED = 8000

@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from dpzv.audits.bound import Bound
 from dpzv.audits.language import memorisation
 from dpzv.audits.language.dataset import AuditDataset
 from dpzv.audits.language.memorisation import Measured
 from dpzv.audits.language.options import MODEL, STEPS, LanguageOptions
-from dpzv.audits.verdict import common_fields
+from dpzv.audits.verdict import common_fields, with_findings
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.plan import SinglePlan
 from dpzv.report.language_audit import findings
+from dpzv.runs.audit_results import Bound
 from dpzv.runs.language_audit_results import (
     AuditedPlan,
     AuditedRows,
@@ -87,5 +87,4 @@ def language_audit(
         skipped=dataset.skipped,
         figures=largest | lower | memorisation.figures(secrets),
     )
-    *verdict, caveat = audit.summary
-    return audit.model_copy(update={"summary": [*verdict, *findings(audit), caveat]})
+    return with_findings(audit, findings(audit))

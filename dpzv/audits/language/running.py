@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dpzv.audits.bound import Bound, confidence_each, flip_coins
-from dpzv.audits.directory import claim_directory, write_audit
+from dpzv.audits.bound import confidence_each, flip_coins
 from dpzv.audits.language import memorisation
 from dpzv.audits.language.canaries import calibrated, loss_gaps
 from dpzv.audits.language.dataset import AuditDataset, build_dataset
@@ -17,12 +16,14 @@ from dpzv.audits.language.options import MODEL, STEPS, LanguageOptions
 from dpzv.audits.language.result import TITLES, Measurements, language_audit, secret_scores
 from dpzv.audits.language.step_attack import step_scores
 from dpzv.audits.options import split_audit
+from dpzv.audits.verdict import claim_directory, write_audit
 from dpzv.config.loading import anchored, flatten
 from dpzv.errors import InputError, RunError
 from dpzv.finetuning.config import FinetuneConfig, build_finetune
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.running import Finetuning
 from dpzv.models.pretrained import load_tokenizer
+from dpzv.runs.audit_results import Bound
 from dpzv.runs.directory import AUDIT_FILE, REPORT_FILE
 from dpzv.runs.language_audit_results import LanguageAudit
 from dpzv.runs.lifecycle import Run
@@ -134,7 +135,7 @@ def _require_ledger_apart(config: FinetuneConfig, out: Path) -> None:
 
 def _write(out: Path, audit: LanguageAudit, announce: Callable[[str], None]) -> None:
     try:
-        write_audit(out, audit.as_dict())
+        write_audit(out, audit)
     except RunError:  # the disk is full, and the audit cannot be repeated for free
         for line in audit.summary:
             announce(line)
