@@ -84,6 +84,7 @@ def test_one_new_row_with_an_unseen_category_is_scored(trained):
         dpzv.predict(run, new)
 
 
+@pytest.mark.slow
 def test_row_order_changes_nothing(tmp_path):
     server, clients = make_frames()
     shuffled = {name: frame.sample(frac=1, random_state=1) for name, frame in clients.items()}
@@ -93,6 +94,7 @@ def test_row_order_changes_nothing(tmp_path):
     assert (one["test"], one["test_refit"]) == (other["test"], other["test_refit"])
 
 
+@pytest.mark.slow
 def test_regression_needs_a_public_range_and_clamps_labels_to_it(tmp_path):
     server, clients = make_frames(1500)
     server["y"] = 100 + 10 * clients["bank"]["x1"]
@@ -107,6 +109,7 @@ def test_regression_needs_a_public_range_and_clamps_labels_to_it(tmp_path):
     assert scores["prediction"].between(60, 140).all()
 
 
+@pytest.mark.slow
 def test_class_weights_shift_predictions_among_three_classes(tmp_path):
     server, clients = make_frames()
     noisy = clients["bank"]["x1"] + np.random.default_rng(0).normal(size=600)
@@ -134,6 +137,7 @@ def test_separate_test_files_may_reuse_ids(tmp_path):
     assert result["test_refit"]["auc"] > 0.95
 
 
+@pytest.mark.slow
 def test_users_modules_train_and_predict(tmp_path):
     server, clients = make_frames()
     modules = {
@@ -152,6 +156,7 @@ def test_users_modules_train_and_predict(tmp_path):
         dpzv.predict(tmp_path, clients)
 
 
+@pytest.mark.slow
 def test_a_factory_beside_the_config_is_found(federation, tmp_path):
     factory = (
         "from torch import nn\ndef make(inputs, outputs):\n    return nn.Linear(inputs, outputs)\n"

@@ -11,6 +11,7 @@ from federations import REPOSITORY, make_frames, require_data
 from dpzv.config import load_config
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_two_files_to_scores(dpzv, tmp_path):
     page = (REPOSITORY / "docs" / "tutorial.md").read_text()
     (script,) = re.findall(r"```python\n(.*?)```", page, re.S)
@@ -107,15 +108,14 @@ def test_users_text_stays_text_in_terminals_and_csv(dpzv, federation, tmp_path):
 
 def bench_rows(dpzv, tmp_path, options):
     dpzv(f"bench {options} --config files/run.toml --out bench")
-    assert sorted(path.name for path in (tmp_path / "bench").iterdir()) == [
-        "bench.json",
-        "report.html",
-    ]
+    written = {path.name for path in (tmp_path / "bench").iterdir()}
+    assert written == {".bench.lock", "bench.json", "report.html"}
     return [
         t["rows"] for t in json.loads((tmp_path / "bench" / "bench.json").read_text())["tables"]
     ]
 
 
+@pytest.mark.slow
 def test_bench_communication_agrees_with_arithmetic_and_the_kernel(dpzv, federation, tmp_path):
     options = "communication --method dpzv --method vafl --target 0.999 --set train.directions=512"
     (ours, vafl), reached, (up, down) = bench_rows(dpzv, tmp_path, options)
@@ -127,6 +127,7 @@ def test_bench_communication_agrees_with_arithmetic_and_the_kernel(dpzv, federat
         assert 1 < down[3] < 1.2
 
 
+@pytest.mark.slow
 def test_bench_memory_reports_each_party_over_an_idle_process(dpzv, federation, tmp_path):
     peaks, idle = bench_rows(dpzv, tmp_path, "memory --method dpzv")
     assert [row[1] for row in peaks] == ["bank", "telecom", "server"]

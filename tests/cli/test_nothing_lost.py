@@ -157,6 +157,7 @@ def test_a_finished_run_says_that_its_files_differ_and_rebuilds_its_heads(dpzv, 
 _KEPT = "life.csv", "run/server/ledger.jsonl", "run/server/releases.log"
 
 
+@pytest.mark.slow
 def test_resuming_a_run_on_digits_trains_no_control(dpzv, tmp_path):
     Path("d.toml").write_text('data = { dataset = "digits", clients = 2, rows = 200 }')
     simulate("d.toml", "run", settings=QUICK | {"train.steps": 4})

@@ -149,6 +149,7 @@ def test_a_stopped_run_frees_a_client_that_is_slow_to_notice(
     assert "refused client 'bank': the Flower run has ended early" in log
 
 
+@pytest.mark.slow
 def test_a_broken_run_resumes(run_config, node_configs, capsys, monkeypatch):
     stepped = ClientRun.stepped
 

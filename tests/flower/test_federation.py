@@ -88,6 +88,7 @@ def bound_to(address):
     return "--host", host, "--port", port
 
 
+@pytest.mark.slow
 def test_flwr_run_trains_a_model(programs, run_config, node_configs, free_address):
     link = free_address()
     programs.start("link", "flower-superlink", "--insecure", *bound_to(link))

@@ -201,6 +201,7 @@ def test_one_row_gets_its_output_in_a_batch_and_no_input_is_changed(source):
     assert list(module.state_dict()) == ["linear.weight", "linear.bias"]
 
 
+@pytest.mark.slow
 def test_untidy_modules_train_and_predict_as_tidy_ones_do(tmp_path):
     server, clients = make_frames(120)
     settings = {"method": "dpzv", "train.steps": 3, "head.steps": 5, "privacy.epsilon": np.inf}

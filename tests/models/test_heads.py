@@ -123,6 +123,7 @@ def test_a_missing_device_is_named():
         select_device("cuda:99", "bank")
 
 
+@pytest.mark.slow
 def test_refit_learns_what_no_linear_model_can_and_survives_storage():
     torch.manual_seed(0)
     inputs = torch.randn(2500, 3)
