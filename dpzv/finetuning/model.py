@@ -13,7 +13,7 @@ from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.tokenisation import Batch, Example, TextProcessor
 from dpzv.models.custom import seeded
 from dpzv.models.fingerprint import Fingerprint
-from dpzv.models.pretrained import computing, import_extra, load_config, load_model, load_tokenizer
+from dpzv.models.pretrained import autocast, import_extra, load_config, load_model, load_tokenizer
 from dpzv.models.tuning import tune
 
 
@@ -63,7 +63,7 @@ class LanguageModel:
             output["last_hidden_state"] = _at(output["last_hidden_state"], batch.positions)
 
         with ExitStack() as stack:
-            stack.enter_context(computing(self.device, self._precision))
+            stack.enter_context(autocast(self.device, self._precision))
             if self.task != "classifier":
                 stack.enter_context(self.module.base_model.register_forward_hook(keep_positions))
             logits: Tensor = self.module(**batch.inputs, **self._options).logits
@@ -80,7 +80,7 @@ class LanguageModel:
             bias = (
                 None if self.output_layer.bias is None else self.output_layer.bias[self.label_rows]
             )
-            with computing(self.device, "fp32"):  # bfloat16 would round a logit to about 0.1
+            with autocast(self.device, "fp32"):  # bfloat16 would round a logit to about 0.1
                 return functional.linear(seen[0], weight, bias)
 
         with _replaced(self.output_layer, label_rows_only):

@@ -13,7 +13,7 @@ from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange, in_row_
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.model import LanguageModel, untie
 from dpzv.finetuning.tokenisation import Batch, Example, digest
-from dpzv.models.prefix import Cut, remembered
+from dpzv.models.prefix import SplitTransformer, cached
 from dpzv.models.tuning import merge_lora
 from dpzv.zeroth.estimators import trainable
 
@@ -64,7 +64,7 @@ class WholeModel:
         self._batcher = FixedShapeBatcher(model, config, splits["probes"][-1])
         self._by_length = not config.first_order
         top_k = config.chosen_tune == "top-k"
-        self._cut = Cut(model.module, config.model.top_k) if top_k else None
+        self._cut = SplitTransformer(model.module, config.model.top_k) if top_k else None
         self._states: dict[_Key, Tensor] = {}
         self._room = config.model.cache_megabytes * 10**6
 
@@ -195,7 +195,7 @@ class CachedHead:
             report(done, sum(map(len, splits.values())))
 
         passed = {
-            split: remembered(
+            split: cached(
                 cache_folder(config),
                 (
                     "states",

@@ -23,7 +23,7 @@ from dpzv.finetuning.tokenisation import digest
 from dpzv.finetuning.trainables import CachedHead, Trainable, WholeModel, cache_folder
 from dpzv.models import metrics
 from dpzv.models.devices import select_device
-from dpzv.models.prefix import remembered
+from dpzv.models.prefix import cached
 from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
@@ -99,7 +99,7 @@ class Trainer:
             return {}
         folder = cache_folder(self.config) if untrained else None
         key = "outputs", self.model.fingerprint.value, digest(examples, labels=False)
-        outputs = remembered(folder, key, partial(self.trainable.outputs, split)).double()
+        outputs = cached(folder, key, partial(self.trainable.outputs, split)).double()
         if self.corpus.classes:
             labels = np.array([example.label for example in examples])
             return metrics.measure(outputs.softmax(1).numpy(), labels)

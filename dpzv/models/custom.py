@@ -37,18 +37,18 @@ def build(source: ModuleSource, inputs: int, outputs: int, role: str) -> tuple[n
     """
     made = _resolve(source, role) if isinstance(source, str) else source
     if isinstance(made, nn.Module):
-        module = copied(made, role)
+        module = copy_module(made, role)
         sizing = "A factory(inputs, outputs) in place of a ready module gets the right sizes."
     else:
-        with blaming(f"{role} failed when called as factory({inputs}, {outputs})"):
+        with user_errors(f"{role} failed when called as factory({inputs}, {outputs})"):
             module = made(inputs, outputs)
         sizing = f"Check that the factory builds it for {inputs} inputs."
     if not isinstance(module, nn.Module):
         raise InputError(f"{role} must be a torch.nn.Module, not {type(module).__name__}")
-    with blaming(f"{role} cannot be moved to the CPU in float32"):
+    with user_errors(f"{role} cannot be moved to the CPU in float32"):
         module = module.to("cpu", torch.float32)
     rows = torch.randn(PROBE_ROWS, inputs)
-    given = copied(module, role)
+    given = copy_module(module, role)
     width = run(module.eval(), rows, role, sizing).shape[1]  # this also sizes lazy layers
     run(given, rows, role)
     for candidate in module, given:
@@ -64,7 +64,7 @@ def weight_scale(module: nn.Module) -> float:
 
 
 @contextmanager
-def blaming(problem: str, remedy: str = "") -> Iterator[None]:
+def user_errors(problem: str, remedy: str = "") -> Iterator[None]:
     """Whatever a user's code raises inside becomes an error that starts with `problem`."""
     try:
         yield
@@ -72,7 +72,7 @@ def blaming(problem: str, remedy: str = "") -> Iterator[None]:
         raise InputError(f"{problem}: {_brief(error)}. {remedy}".strip()) from error
 
 
-def copied(module: nn.Module, role: str) -> nn.Module:
+def copy_module(module: nn.Module, role: str) -> nn.Module:
     # weight_norm and pruning keep a weight computed from others, which deepcopy refuses.
     computed: dict[int, Any] = {
         id(value): value.detach().clone()
@@ -81,7 +81,7 @@ def copied(module: nn.Module, role: str) -> nn.Module:
         if isinstance(value, Tensor) and not value.is_leaf
     }
     remedy = "Keep open files, locks and generators out of its attributes."
-    with blaming(f"{role} cannot be copied with copy.deepcopy", remedy):
+    with user_errors(f"{role} cannot be copied with copy.deepcopy", remedy):
         twin = copy.deepcopy(module, computed)
     if isinstance(module, torch.jit.ScriptModule):  # whose copies stay in the original's graph
         for weight, original in zip(twin.parameters(), module.parameters(), strict=True):
@@ -90,9 +90,9 @@ def copied(module: nn.Module, role: str) -> nn.Module:
 
 
 @torch.no_grad()
-def jittered(module: nn.Module, role: str) -> nn.Module:
+def with_noisy_weights(module: nn.Module, role: str) -> nn.Module:
     """A copy with other weights. A layer that starts at zero hides what it will do once trained."""
-    module = copied(module, role)
+    module = copy_module(module, role)
     for weight in module.parameters():
         if weight.is_floating_point():
             weight.add_(0.1 * torch.randn_like(weight))
@@ -130,7 +130,7 @@ def same(left: Tensor, right: Tensor) -> bool:
 
 def _resolve(text: str, role: str) -> nn.Module | Callable[[int, int], nn.Module]:
     location, _, name = text.rpartition(":")
-    with blaming(f"{role}: cannot load {text!r}"):
+    with user_errors(f"{role}: cannot load {text!r}"):
         if location.endswith(".py"):
             path = Path(location)
             if str(path.parent) not in sys.path:  # so that the file can import its neighbours
@@ -171,10 +171,10 @@ def _diagnosis(module: nn.Module, error: Exception, sizing: str) -> str:
 def _require_separate_rows(module: nn.Module, rows: Tensor, role: str) -> None:
     """Change some rows, and see whether any other row's output moves, now or in a later call."""
     index = torch.arange(len(rows))
-    for candidate in module, jittered(module, role):
-        repeated = copied(candidate, role)
+    for candidate in module, with_noisy_weights(module, role):
+        repeated = copy_module(candidate, role)
         before, again = run(repeated, rows, role), run(repeated, rows, role)
-        if not same(before, run(copied(candidate, role), rows, role)):
+        if not same(before, run(copy_module(candidate, role), rows, role)):
             raise InputError(
                 f"{role} gives different outputs for the same rows. It draws random numbers from "
                 "outside PyTorch, or reads something that changes, such as a global counter. Make "
@@ -183,7 +183,7 @@ def _require_separate_rows(module: nn.Module, rows: Tensor, role: str) -> None:
         # Any two rows differ in some bit of their index, so every pair is tried both ways.
         for changed in ((index >> bit) & 1 == side for bit in range(4) for side in (0, 1)):
             other = torch.where(changed[:, None], 10 * torch.randn_like(rows) + 3, rows)
-            trial = copied(candidate, role)
+            trial = copy_module(candidate, role)
             if not same(run(trial, other, role)[~changed], before[~changed]):
                 raise _mixing(role, _mixing_remedy(module))
             if not same(run(trial, rows, role), again):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from dpzv.models.backbones import Backbone
 from dpzv.models.encoders import LinearEncoder
-from dpzv.models.prefix import remembered
+from dpzv.models.prefix import cached
 
 # How far pure noise may move a backbone's tuned weights in a run, relative to their size.
 # At these, it moves a pretrained model's output by about a tenth of its spread between rows.
@@ -35,13 +35,14 @@ class DeepEncoder(nn.Module):
     """
 
     def __init__(
-        self, backbone: Backbone, inputs: int, width: int, effort: BackboneOptions
+        self, backbone: Backbone, inputs: int, width: int, options: BackboneOptions
     ) -> None:
         super().__init__()
-        self.backbone, self.effort = backbone, effort
+        self.backbone, self.options = backbone, options
         self.top = LinearEncoder(backbone.width + inputs - backbone.inputs, width)
         self.top.to(backbone.device)
-        self.reach = (effort.rate or _default_learning_rate(backbone)) * _weight_rms(backbone)
+        relative = options.rate or _default_learning_rate(backbone)
+        self.learning_rate = relative * _weight_rms(backbone)
         self._packed: tuple[Tensor, Tensor] | None = None  # like a row, and like its prefix
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -53,8 +54,8 @@ class DeepEncoder(nn.Module):
         if torch.is_grad_enabled():
             return self._features(rows)
         features = rows.new_empty((len(rows), self.top.linear.in_features), dtype=torch.float32)
-        for piece in self.backbone.pieces(len(rows)):
-            features[piece] = self._features(rows[piece])
+        for part in self.backbone.micro_batches(len(rows)):
+            features[part] = self._features(rows[part])
         return features
 
     def split(self, rows: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
@@ -69,25 +70,25 @@ class DeepEncoder(nn.Module):
     def with_prefixes(self, rows: Tensor) -> Tensor:
         """The rows with the output of the frozen blocks, if that is to be cached."""
         backbone = self.backbone
-        if not self.effort.cache or backbone.settings.tune != "top-k":
+        if not self.options.cache or backbone.settings.tune != "top-k":
             return rows
 
-        def prefixes(piece: slice) -> Tensor:
-            states = backbone.prefix(rows[piece, : backbone.inputs].to(backbone.device))
+        def prefixes(part: slice) -> Tensor:
+            states = backbone.prefix(rows[part, : backbone.inputs].to(backbone.device))
             assert states is not None
             return states
 
         def compute() -> Tensor:
             packed = torch.empty((len(rows), row.nbytes + prefix.nbytes), dtype=torch.uint8)
-            for piece in backbone.pieces(len(rows)):
-                packed[piece, : row.nbytes] = _as_bytes(rows[piece])
-                packed[piece, row.nbytes :] = _as_bytes(prefixes(piece))
+            for part in backbone.micro_batches(len(rows)):
+                packed[part, : row.nbytes] = _as_bytes(rows[part])
+                packed[part, row.nbytes :] = _as_bytes(prefixes(part))
             return packed
 
         self._packed = row, prefix = rows[0].clone(), prefixes(slice(1))[0]
         start = backbone.fingerprint.value
         key = "prefixes", start, str(backbone.settings.top_k), rows.numpy().tobytes()
-        return remembered(self.effort.cache_dir, key, compute)
+        return cached(self.options.cache_dir, key, compute)
 
     def _features(self, rows: Tensor) -> Tensor:
         samples, states, others = self.split(rows)

@@ -30,7 +30,7 @@ class LinearEncoder(nn.Module):
         return squash(self.linear(inputs))
 
     @torch.no_grad()
-    def start_from(self, mean: NDArray[np.float64], axes: NDArray[np.float64]) -> None:
+    def init_from_pca(self, mean: NDArray[np.float64], axes: NDArray[np.float64]) -> None:
         """Project on `axes` [inputs, n] about `mean`. Units beyond n keep their random start."""
         count = axes.shape[1]
         self.linear.weight[:count] = torch.from_numpy(axes.T.copy())

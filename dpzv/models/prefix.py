@@ -21,7 +21,7 @@ class _StopForward(Exception):
     """The pass has come to the first tuned block."""
 
 
-class Cut:
+class SplitTransformer:
     """A transformer, cut below its last `top_k` blocks.
 
     `forward` is any call of the model. It still makes the masks and positions in its own way.
@@ -76,7 +76,7 @@ class _Skipped:
         return self._states if index == 0 else None
 
 
-def remembered(
+def cached(
     folder: Path | None, key_parts: Iterable[bytes | str], compute: Callable[[], Tensor]
 ) -> Tensor:
     """The result of `compute`, on the CPU, from `folder` if it holds one under the same key.

@@ -87,7 +87,7 @@ def load_model(
 
 
 def set_precision(module: nn.Module, precision: Precision) -> None:
-    """Store matrices in bfloat16, if asked. Run the module inside `computing`.
+    """Store matrices in bfloat16, if asked. Run the module inside `autocast`.
 
     Vectors stay float32: a norm's gain is near 1, where bfloat16 cannot hold a shift of λ.
     """
@@ -102,7 +102,7 @@ def set_precision(module: nn.Module, precision: Precision) -> None:
             tensor.data = tensor.data.clone()
 
 
-def computing(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
+def autocast(device: torch.device, precision: Precision) -> AbstractContextManager[Any]:
     """Products in bfloat16, if asked, and norms and losses in float32."""
     return torch.autocast(device.type, torch.bfloat16, precision == "bf16", cache_enabled=False)
 

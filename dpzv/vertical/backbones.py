@@ -21,7 +21,7 @@ from dpzv.models.backbones import Backbone, Settings, load_backbone
 from dpzv.models.custom import seeded
 from dpzv.models.deep import BackboneOptions
 from dpzv.models.fingerprint import mismatch_hint
-from dpzv.models.prefix import remembered
+from dpzv.models.prefix import cached
 from dpzv.runs.process import return_free_memory
 from dpzv.runs.usage import party_device
 from dpzv.vertical import datasets
@@ -121,7 +121,7 @@ class BackboneDataset(PartyDataset):
         if not np.isin(rows, self._expected).all():
             self.expect(rows)
         if self._pooled is None:
-            pooled = remembered(self._cache_dir, self._key(), lambda: self._run(self._expected))
+            pooled = cached(self._cache_dir, self._key(), lambda: self._run(self._expected))
             self._pooled = pooled.numpy()
         return self._pooled[np.searchsorted(self._expected, rows)]
 
@@ -133,7 +133,7 @@ class BackboneDataset(PartyDataset):
     def _run(self, rows: Rows) -> Tensor:
         backbone = self.backbone
         pooled = torch.empty(len(rows), backbone.width)
-        for piece in backbone.pieces(len(rows)):
+        for piece in backbone.micro_batches(len(rows)):
             pooled[piece] = backbone(
                 torch.from_numpy(self._values[rows[piece]]).to(backbone.device)
             )

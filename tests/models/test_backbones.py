@@ -59,10 +59,10 @@ def load(models, family, **settings):
     return backbone, torch.from_numpy(samples).flatten(1)
 
 
-def deep(models, family, effort=None, **settings):
+def deep(models, family, options=None, **settings):
     backbone, samples = load(models, family, **settings)
     with seeded(1):
-        return DeepEncoder(backbone, samples.shape[1], 3, effort or BackboneOptions()), samples
+        return DeepEncoder(backbone, samples.shape[1], 3, options or BackboneOptions()), samples
 
 
 def standardised(values):
@@ -144,14 +144,14 @@ def test_with_every_direction_in_the_backbone_the_update_is_the_plain_estimators
     make_optimiser(encoder, learner, False, 0.1, 3).step(0, learner.gradient(0, samples, reply))
     moved = before - torch.nn.utils.parameters_to_vector(encoder.backbone.parameters())
     assert torch.cosine_similarity(moved, torch.cat([g.flatten() for g in plain]), 0) > 0.9999
-    assert moved.square().mean().sqrt().item() == pytest.approx(encoder.reach, rel=0.05)
+    assert moved.square().mean().sqrt().item() == pytest.approx(encoder.learning_rate, rel=0.05)
 
 
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize("family", ["roberta", "hf-resnet", "resnet18"])
 def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(models, family, cache, tmp_path):
-    effort = BackboneOptions(directions=2, cache=cache, cache_dir=tmp_path)
-    encoder, samples = deep(models, family, effort, tune="top-k", precision="bf16")
+    options = BackboneOptions(directions=2, cache=cache, cache_dir=tmp_path)
+    encoder, samples = deep(models, family, options, tune="top-k", precision="bf16")
     expected = LayeredLearner(encoder, Directions(b""), 2, 1e-2).upload(0, samples)
     rows, calls = encoder.with_prefixes(samples), []
     kinds = torch.nn.Linear, torch.nn.Conv2d
@@ -180,7 +180,7 @@ def test_probes_leave_no_trace_and_tiny_updates_do(models, precision):
     make_optimiser(encoder, learner, False, 0.1, 3).step(0, gradient)
     sizes = {name: weight.numel() for name, weight in trainable(encoder.backbone).items()}
     signs = torch.cat([Directions(b"seed").signs(n, 0, 0, 1, s, CPU)[0] for n, s in sizes.items()])
-    assert -(moved() * signs).mean().item() == pytest.approx(encoder.reach, rel=0.3)
+    assert -(moved() * signs).mean().item() == pytest.approx(encoder.learning_rate, rel=0.3)
 
 
 def test_recomputed_micro_batches_give_the_whole_batchs_gradient(models):

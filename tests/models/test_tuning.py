@@ -4,7 +4,7 @@ import torch
 
 from dpzv.errors import InputError
 from dpzv.models.fingerprint import Fingerprint
-from dpzv.models.prefix import Cut, remembered
+from dpzv.models.prefix import SplitTransformer, cached
 from dpzv.models.pretrained import load_model, load_tokenizer
 from dpzv.models.tuning import find_blocks, merge_lora, tune
 from dpzv.zeroth.estimators import trainable
@@ -21,7 +21,7 @@ def logits(model):
 @pytest.mark.parametrize("top_k", [1, 2, 3])
 def test_the_rest_of_a_cut_model_gives_its_output_without_the_lower_blocks(family, top_k):
     model = tiny.model(family)
-    whole, cut = logits(model), Cut(model, top_k)
+    whole, cut = logits(model), SplitTransformer(model, top_k)
     states = cut.prefix(lambda: logits(model))
     with torch.no_grad():
         for weight in find_blocks(model)[:-top_k].parameters():
@@ -59,10 +59,10 @@ def test_a_remembered_output_is_computed_once_for_each_key(tmp_path):
         return torch.full((2,), float(len(calls)))
 
     keys = ["a", "b"], ["a", "b"], ["ab"], [Fingerprint.of(tiny.model()).value]
-    assert [remembered(tmp_path, key, compute)[0] for key in keys] == [1, 1, 2, 3]
+    assert [cached(tmp_path, key, compute)[0] for key in keys] == [1, 1, 2, 3]
     for path in tmp_path.glob("*.safetensors"):
         path.write_bytes(b"torn")
-    assert remembered(tmp_path, ["ab"], compute)[0] == 4
+    assert cached(tmp_path, ["ab"], compute)[0] == 4
 
 
 def test_what_cannot_be_loaded_is_refused_by_name(tmp_path):

@@ -161,8 +161,10 @@ def test_a_gpu_run_agrees_with_the_cpu(tmp_path, model, tune):
 
 
 def test_a_check_shows_the_text_column_without_a_pass_over_the_rows(model, monkeypatch):
-    passed, pieces = [], Backbone.pieces
-    monkeypatch.setattr(Backbone, "pieces", lambda s, rows: passed.append(rows) or pieces(s, rows))
+    passed, micro_batches = [], Backbone.micro_batches
+    monkeypatch.setattr(
+        Backbone, "micro_batches", lambda s, rows: passed.append(rows) or micro_batches(s, rows)
+    )
     found = dpzv.check(*frames(), label="y", settings=settings(model))
     columns = [(c["name"], c["type"], c["features"]) for c in found["parties"]["bank"]["columns"]]
     assert (columns, passed) == ([("note", "text", 16), ("x2", "number", 1)], [1])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from dpzv.models.pretrained import computing, set_precision
+from dpzv.models.pretrained import autocast, set_precision
 from dpzv.zeroth import layered, perturbation
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
@@ -87,7 +87,7 @@ def test_bf16_weights_do_not_drift_and_keep_small_updates():
     rough = nn.Linear(256, 256, bias=False)
     set_precision(rough, "bf16")
     exact, again, start = copy.deepcopy(rough).float(), copy.deepcopy(rough), rough.weight.clone()
-    with computing(CPU, "bf16"):
+    with autocast(CPU, "bf16"):
         for step in range(50):
             estimator(rough).probe(step, lambda: rough(torch.ones(1, 256)))
     assert torch.equal(rough.weight, start)

@@ -16,7 +16,7 @@ from dpzv.audits.language.secrets import SecretTokens
 from dpzv.finetuning.tokenisation import Batch
 from dpzv.finetuning.trainer import Trainer
 from dpzv.models.custom import seeded
-from dpzv.models.pretrained import computing
+from dpzv.models.pretrained import autocast
 
 _ROWS = 16  # at a time, since each has logits over the vocabulary
 
@@ -40,7 +40,7 @@ class TextGenerator:
         """`count` continuations, drawn from the model's whole distribution at temperature 1."""
         model = self._model
         ids = torch.tensor([prompt], device=model.device)
-        with seeded(seed), computing(model.device, self._precision):
+        with seeded(seed), autocast(model.device, self._precision):
             written = model.module.generate(
                 ids,
                 attention_mask=torch.ones_like(ids),

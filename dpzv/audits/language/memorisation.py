@@ -12,7 +12,7 @@ from dpzv.audits.language.options import ACR, AIR, MEASURES, VMR, LanguageOption
 from dpzv.audits.language.secrets import Secret, mentions, refusal, tokenise_secret
 from dpzv.finetuning.trainables import cache_folder
 from dpzv.finetuning.trainer import Trainer
-from dpzv.models.prefix import remembered
+from dpzv.models.prefix import cached
 from dpzv.runs.language_audit_results import SecretScores
 
 LOSS, LIFT = "loss", "lift"
@@ -63,7 +63,7 @@ def measure(
             repr((secret[:4], names, seed)),
             settings,
         )
-        values = remembered(folder, key, partial(_measure, generator, secret, names, options, seed))
+        values = cached(folder, key, partial(_measure, generator, secret, names, options, seed))
         pairs = zip(names, values.tolist(), strict=True)
         found.append({name: value for name, value in pairs if math.isfinite(value)})
         report(len(found), len(secrets))

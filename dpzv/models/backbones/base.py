@@ -17,7 +17,7 @@ from torch.nn import functional
 
 from dpzv.errors import InputError
 from dpzv.models.fingerprint import Fingerprint
-from dpzv.models.pretrained import Precision, computing, set_precision
+from dpzv.models.pretrained import Precision, autocast, set_precision
 from dpzv.models.tuning import Mode, tune
 
 log = logging.getLogger("dpzv.backbone")
@@ -96,7 +96,7 @@ class Backbone(nn.Module, ABC):
 
     def forward(self, samples: Tensor, states: Tensor | None = None) -> Tensor:
         """[rows, width] in float32, each row standardised on its own. `states` are `prefix`'s."""
-        with computing(self.device, self.settings.precision):
+        with autocast(self.device, self.settings.precision):
             pooled = self.encode(samples) if states is None else self.encode_upper(samples, states)
         return functional.layer_norm(pooled.float(), pooled.shape[1:])
 
@@ -105,10 +105,10 @@ class Backbone(nn.Module, ABC):
         """The frozen blocks' output, if there are such blocks below tuned ones."""
         if self.settings.tune != "top-k":
             return None
-        with computing(self.device, self.settings.precision):
+        with autocast(self.device, self.settings.precision):
             return self.encode_lower(samples)
 
-    def pieces(self, rows: int) -> Iterator[slice]:
+    def micro_batches(self, rows: int) -> Iterator[slice]:
         """Micro-batches. Their sizes depend on the count of rows alone."""
         due = time.monotonic() + _PROGRESS_SECONDS
         for first in range(0, rows, self.micro_batch):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dpzv.errors import InputError
 from dpzv.models.backbones.base import PRETRAINED_SIZE, Backbone, ImageTransform, Settings, resized
-from dpzv.models.prefix import Cut
+from dpzv.models.prefix import SplitTransformer
 from dpzv.models.pretrained import import_extra, load_model, load_tokenizer
 from dpzv.models.tuning import find_blocks
 
@@ -69,10 +69,10 @@ class _Transformer(Backbone):
         self._accepted = inspect.signature(model.forward).parameters.keys()
 
     def encode_lower(self, samples: Tensor) -> Tensor:
-        return self._cut.prefix(lambda: self.encode(samples))
+        return self._split.prefix(lambda: self.encode(samples))
 
     def encode_upper(self, samples: Tensor, states: Tensor) -> Tensor:
-        return self._cut.rest(states, lambda: self.encode(samples))
+        return self._split.rest(states, lambda: self.encode(samples))
 
     def truncate(self, blocks: int) -> int:
         stack = find_blocks(self.network)
@@ -81,8 +81,8 @@ class _Transformer(Backbone):
         return had
 
     @cached_property
-    def _cut(self) -> Cut:
-        return Cut(self.network, self.settings.top_k)
+    def _split(self) -> SplitTransformer:
+        return SplitTransformer(self.network, self.settings.top_k)
 
     def _states(self, options: dict[str, Any], **inputs: Tensor) -> Tensor:
         accepted = {key: value for key, value in options.items() if key in self._accepted}

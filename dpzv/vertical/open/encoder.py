@@ -123,7 +123,8 @@ def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float
     if not isinstance(encoder, LinearEncoder):
         return 2 * weight_scale(encoder)
     if pca:
-        encoder.start_from(*principal_axes(training_rows, encoder.linear.out_features, _WHITENING))
+        mean, axes = principal_axes(training_rows, encoder.linear.out_features, _WHITENING)
+        encoder.init_from_pca(mean, axes)
     scale = float(encoder.linear.weight.detach().square().mean().sqrt())
     if not pca:
         with torch.no_grad():

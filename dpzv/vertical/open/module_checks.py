@@ -10,7 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.errors import InputError
-from dpzv.models.custom import PROBE_ROWS, blaming, copied, jittered, run, same, seeded
+from dpzv.models.custom import (
+    PROBE_ROWS,
+    copy_module,
+    run,
+    same,
+    seeded,
+    user_errors,
+    with_noisy_weights,
+)
 from dpzv.models.heads import row_gradients
 from dpzv.models.task import Loss
 from dpzv.vertical.open.methods import method_class
@@ -41,7 +49,7 @@ def try_encoder(
         rows = torch.randn(PROBE_ROWS, inputs)
         random = _is_random(encoder, rows, role)
         _require_storable(encoder, role)
-        run(copied(encoder, role).to(device), rows.to(device), f"{role}, on {device},")
+        run(copy_module(encoder, role).to(device), rows.to(device), f"{role}, on {device},")
         trains = bool(trainable(encoder) and method_class(method or "dpzv").trains_encoders())
         gradients = None
         if trains:
@@ -70,7 +78,7 @@ def try_head(head: nn.Module, spec: OpenServerSpec, device: torch.device) -> Non
         if isinstance(head, torch.jit.ScriptModule):
             raise InputError(f"{role} {_SCRIPTED}.")
         _require_storable(head, role)
-        trial, inputs = jittered(head, role).to(device), rows.to(device)
+        trial, inputs = with_noisy_weights(head, role).to(device), rows.to(device)
         run(trial, inputs, f"{role}, on {device},")
         targets = spec.task.targets(torch.zeros(len(rows))).to(device)
         each = row_gradients(trial, Loss(spec.task, device))
@@ -78,7 +86,9 @@ def try_head(head: nn.Module, spec: OpenServerSpec, device: torch.device) -> Non
             "Leave out recurrent layers, .item(), NumPy, branches on a tensor's values and writes "
             "to buffers, or use the built-in head."
         )
-        with blaming(f"{role} fails under torch.func.vmap, which gives per-row gradients", remedy):
+        with user_errors(
+            f"{role} fails under torch.func.vmap, which gives per-row gradients", remedy
+        ):
             if spec.terms.plan.schedule.steps:
                 each.by_inputs(inputs, targets)
             gradients = None
@@ -89,7 +99,7 @@ def try_head(head: nn.Module, spec: OpenServerSpec, device: torch.device) -> Non
 
 
 def _is_random(module: nn.Module, rows: Tensor, role: str) -> bool:
-    trial = jittered(module, role)
+    trial = with_noisy_weights(module, role)
     first, *others = (run(trial, rows, role, seed=seed) for seed in range(4))
     return not all(same(first, other) for other in others)
 
@@ -98,14 +108,14 @@ def _require_storable(module: nn.Module, role: str) -> None:
     from safetensors.torch import save
 
     remedy = "Its state_dict() must hold dense tensors only."
-    with blaming(f"{role} cannot be saved", remedy):
+    with user_errors(f"{role} cannot be saved", remedy):
         state = module.state_dict()
     for name, value in state.items():
         if not isinstance(value, Tensor):
             raise InputError(
                 f"{role} cannot be saved: its state {name!r} is a {type(value).__name__}. {remedy}"
             )
-        with blaming(f"{role} cannot be saved, because of its state {name!r}", remedy):
+        with user_errors(f"{role} cannot be saved, because of its state {name!r}", remedy):
             save({name: value.detach().contiguous().clone()})
 
 
@@ -127,9 +137,9 @@ def _encoder_step(
     else:
         problem += ", as it fails with perturbed weights under torch.func.functional_call"
         remedy = "Read its weights as attributes in forward(), and do not change them there."
-    trial = jittered(encoder, role).to(rows.device)
+    trial = with_noisy_weights(encoder, role).to(rows.device)
     side = method(Link("trial", run(trial, rows, role).shape[1], 2, per_unit=False, seed=0))
-    with blaming(problem, remedy):
+    with user_errors(problem, remedy):
         learner = side.learner(trial, b"trial", 1e-3)
         differences = learner.upload(0, rows)[1]
         reply = torch.randn(side.reply_size(len(rows))).to(rows.device)
@@ -146,7 +156,7 @@ def _inspect(
     warn: Callable[..., None],
 ) -> None:
     """Warn of the first thing that lets a module run, but not learn."""
-    trial = jittered(module, role)
+    trial = with_noisy_weights(module, role)
     start, later = run(module, rows, role), run(trial, rows, role)
     # The last rows alone, and backwards: another batch size, and other places in the batch.
     moved = run(trial, rows.flip(0)[:5], role) - later.flip(0)[:5]

@@ -26,9 +26,9 @@ class Optimiser(Protocol):
 
 
 def make_optimiser(
-    encoder: nn.Module, learner: Learner, adamw: bool, reach: float, steps: int
+    encoder: nn.Module, learner: Learner, adamw: bool, learning_rate: float, steps: int
 ) -> Optimiser:
-    """`reach` is the last layer's, where a backbone has its own."""
+    """`learning_rate` is the last layer's, where a backbone has its own."""
 
     def usual(module: nn.Module, its_reach: float) -> Optimiser:
         return (AdamW if adamw else NormalisedSGD)(
@@ -36,20 +36,20 @@ def make_optimiser(
         )
 
     if not isinstance(encoder, DeepEncoder):
-        return usual(encoder, reach)
+        return usual(encoder, learning_rate)
     if isinstance(learner, LayeredLearner):
-        below: Optimiser = LayeredSGD(learner.estimator, encoder.reach, steps)
+        below: Optimiser = LayeredSGD(learner.estimator, encoder.learning_rate, steps)
     else:
-        below = usual(encoder.backbone, encoder.reach)
-    return _Pair(below, usual(encoder.top, reach), len(trainable(encoder.top)))
+        below = usual(encoder.backbone, encoder.learning_rate)
+    return _Pair(below, usual(encoder.top, learning_rate), len(trainable(encoder.top)))
 
 
 class AdamW:
     """PyTorch's, at `NormalisedSGD`'s size of step and with its linear decay."""
 
-    def __init__(self, weights: Sequence[Tensor], reach: float, steps: int) -> None:
+    def __init__(self, weights: Sequence[Tensor], learning_rate: float, steps: int) -> None:
         self._weights = [weight.detach() for weight in weights]
-        self._rate, self._steps = reach * math.sqrt(3 / steps), steps
+        self._initial, self._steps = learning_rate * math.sqrt(3 / steps), steps
         self._means, self._squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
         self.count = 0
         self.state = {f"mean.{index}": mean for index, mean in enumerate(self._means)}
@@ -72,7 +72,7 @@ class AdamW:
             amsgrad=False,
             beta1=_BETAS[0],
             beta2=_BETAS[1],
-            lr=self._rate * (1 - step / self._steps),
+            lr=self._initial * (1 - step / self._steps),
             weight_decay=_DECAY,
             eps=1e-8,
             maximize=False,

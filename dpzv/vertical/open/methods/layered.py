@@ -19,7 +19,7 @@ class LayeredLearner:
         self, encoder: DeepEncoder, directions: Directions, count: int, smoothing: float
     ) -> None:
         self._encoder = encoder
-        self._deep = min(encoder.effort.directions, count)
+        self._deep = min(encoder.options.directions, count)
         self._smoothing = smoothing
         self._top = DenseEstimator(encoder.top, directions, count, smoothing)
         self.estimator = LayeredEstimator(
@@ -31,8 +31,8 @@ class LayeredLearner:
         top, rows = self._encoder.top, len(inputs)
         centre = inputs.new_empty((rows, top.linear.in_features), dtype=torch.float32)
         deep = centre.new_empty(rows, self._deep, top.linear.out_features)
-        for piece in self._encoder.backbone.pieces(rows):
-            centre[piece], deep[piece] = self._probe(step, inputs[piece])
+        for part in self._encoder.backbone.micro_batches(rows):
+            centre[part], deep[part] = self._probe(step, inputs[part])
         embeddings, differences = self._top.probe(step, centre)
         # A direction's two parts add up, to O(λ²).
         differences[:, : self._deep] += deep

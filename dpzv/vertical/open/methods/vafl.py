@@ -49,8 +49,8 @@ class _Recomputation:
     @torch.enable_grad()
     def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
         outer = self._at_embeddings(step, len(inputs), reply).view(len(inputs), -1)
-        for piece in self._encoder.backbone.pieces(len(inputs)):
-            self._encoder(inputs[piece]).backward(outer[piece])
+        for part in self._encoder.backbone.micro_batches(len(inputs)):
+            self._encoder(inputs[part]).backward(outer[part])
         weights = trainable(self._encoder).values()
         gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
         self._encoder.zero_grad()
@@ -58,7 +58,7 @@ class _Recomputation:
 
 
 def first_order(encoder: nn.Module, at_embeddings: Callable[[int, int, Tensor], Tensor]) -> Learner:
-    if isinstance(encoder, DeepEncoder) and encoder.effort.recompute:
+    if isinstance(encoder, DeepEncoder) and encoder.options.recompute:
         return _Recomputation(encoder, at_embeddings)
     return Backpropagation(encoder, at_embeddings)
 
