@@ -113,7 +113,7 @@ def predict(
     frame.attrs["missing"] = scored.missing
     if not keep_types:
         return frame
-    record = storage.read_json(folder / SERVER / RUN_FILE)
+    record = storage.read_checked_json(folder / SERVER / RUN_FILE)
     return with_caller_types(frame, scored.missing_ids, config, supplied.tables, record)
 
 

@@ -49,11 +49,18 @@ def init(
             help="How all files or one are written, as in decimal=, or bank.encoding=gbk",
         ),
     ] = None,
+    sealed: Annotated[
+        str | None,
+        typer.Option(
+            metavar="encrypted|randomised",
+            help="Keep the clients' columns from the server, and protect the labels this way.",
+        ),
+    ] = None,
 ) -> None:
     """Write a short config for the parties' files."""
-    from dpzv.vertical.init_config import Request, draft
+    from dpzv.vertical.init_config import InitOptions, init_config
 
     show_logs()
     keys = [*(dialect or ()), *([f"header={header}"] if header else ())]
-    request = Request(files, ids or [], label, label_range, epsilon, client or [], keys)
-    say(*draft(request, out, cut), f"Wrote {out}. Next: dpzv check {out}")
+    options = InitOptions(files, ids or [], label, label_range, epsilon, client or [], keys, sealed)
+    say(*init_config(options, out, cut), f"Wrote {out}. Next: dpzv check {out}")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
         Findings,
         PartyFindings,
         Sealed,
+        VerticalParty,
         VerticalResult,
     )
 
@@ -43,6 +44,7 @@ def show_result(result: "VerticalResult", control: "VerticalResult | None" = Non
     )
     bits = {name: party.disclosed_bits_per_row for name, party in result.parties.items()}
     _show_disclosure(privacy, result.sealed, bits)
+    _warn_of_open_uploads(result.parties)
     closing = ["Not private."]
     if privacy.epsilon is not None:
         budget = f"(ε, δ) = ({privacy.epsilon:.4g}, {privacy.delta:g})."
@@ -71,6 +73,7 @@ def show_findings(findings: "Findings") -> None:
     _say_points(lines)
     bits = {name: party.disclosed_bits_per_row for name, party in findings.parties.items()}
     _show_disclosure(findings.privacy, findings.sealed, bits)
+    _warn_of_open_uploads(findings.parties)
     say("Nothing was trained, and no budget was spent.")
 
 
@@ -137,6 +140,15 @@ def _show_disclosure(
         lines.append(f"Disclosed about each row: {', '.join(sent)}.")
     if lines:
         say(*lines, "")
+
+
+def _warn_of_open_uploads(parties: Mapping[str, "PartyFindings | VerticalParty"]) -> None:
+    if exposed := [name for name, party in parties.items() if party.uploads_reveal_columns]:
+        say(
+            f"The uploads of {', '.join(exposed)} can reveal their columns to the server. With "
+            'method = "sealed" it would get a few bits a row.',
+            "",
+        )
 
 
 def _say_points(paragraphs: Iterable[str]) -> None:

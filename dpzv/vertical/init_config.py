@@ -14,6 +14,7 @@ import tomli_w
 from dpzv import storage
 from dpzv.config import SERVER, Party, build_config
 from dpzv.config.loading import validate
+from dpzv.config.methods import SEALED
 from dpzv.data import tables
 from dpzv.data.tables.ids import split_id
 from dpzv.data.tabular import read_party_table
@@ -24,9 +25,26 @@ log = logging.getLogger("dpzv.init")
 
 _Sections = dict[str, dict[str, Any]]
 
+_LABELS_COMMENTS = {
+    "encrypted": """\
+# "encrypted": clients get only noisy sums over the labels. ε holds against clients that follow the
+# protocol; one that deviates can learn every label, undetected. For partners that you do not
+# trust that far, use "randomised", whose ε holds against any client.
+""",
+    "randomised": """\
+# "randomised": clients get each label once, under randomised response, so ε holds against any
+# client. "encrypted" does better with rare labels, many classes or a small ε, but assumes that
+# clients follow the protocol.
+""",
+}
+_CAP_COMMENT = """\
+# A client's own config caps what it sends about a row, and no server can raise the cap:
+# max_bits_per_row = 10
+"""
+
 
 @dataclass(frozen=True)
-class Request:
+class InitOptions:
     files: Sequence[str]  # each FILE or PARTY=FILE
     ids: Sequence[str]  # each COLUMN or PARTY=COLUMN
     label: str | None
@@ -34,6 +52,7 @@ class Request:
     epsilon: float
     partners: Sequence[str]  # clients whose files lie elsewhere
     dialect: Sequence[str]  # each KEY=VALUE or PARTY.KEY=VALUE
+    sealed: str | None = None  # `sealed.labels`, for a config of the sealed protocol
 
     @property
     def parties(self) -> list[str]:
@@ -88,29 +107,40 @@ class Request:
         return party
 
 
-def draft(request: Request, out: Path, cut: int | None) -> list[str]:
+def init_config(options: InitOptions, out: Path, cut: int | None) -> list[str]:
     """Write the config `out`, and return lines that say who holds what.
 
     No file is overwritten, and a failure leaves none behind.
     """
-    _tree(request, {"any": {}})  # bad options stop us before any file is read
+    _tree(options, {"any": {}})  # bad options stop us before any file is read
     with ExitStack() as created:
         created.enter_context(_new_file(out, 0o644))
         sections, lines = (
-            _cut(request, out.parent, cut, created) if cut else _survey(request, out.parent)
+            _cut(options, out.parent, cut, created) if cut else _survey(options, out.parent)
         )
-        for name in request.partners:
+        for name in options.partners:
             sections.setdefault(name, {})
         if sections.keys() == {SERVER}:
             lines.append("Add a [clients.NAME] section for each partner, or use --client or --cut.")
-        storage.write_bytes(out, tomli_w.dumps(_tree(request, sections)).encode(), 0o644)
+        text = tomli_w.dumps(_tree(options, sections))
+        if options.sealed:
+            line = tomli_w.dumps({"labels": options.sealed})
+            text = text.replace(line, _LABELS_COMMENTS[options.sealed] + line + _CAP_COMMENT, 1)
+        else:
+            lines.append(
+                "With this config the server can rebuild the clients' columns. To keep them from "
+                "it, add --sealed encrypted or --sealed randomised."
+            )
+        storage.write_bytes(out, text.encode(), 0o644)
     return lines
 
 
-def _tree(request: Request, sections: _Sections) -> dict[str, Any]:
-    tree: dict[str, Any] = {"privacy": {"epsilon": request.epsilon}}
+def _tree(options: InitOptions, sections: _Sections) -> dict[str, Any]:
+    tree: dict[str, Any] = {"privacy": {"epsilon": options.epsilon}}
+    if options.sealed:
+        tree = {"method": SEALED, "sealed": {"labels": options.sealed}} | tree
     if SERVER in sections:
-        bounds = {"label_range": list(request.label_range)} if request.label_range else {}
+        bounds = {"label_range": list(options.label_range)} if options.label_range else {}
         tree[SERVER] = sections[SERVER] | bounds
     if clients := {name: section for name, section in sections.items() if name != SERVER}:
         tree["clients"] = clients
@@ -118,24 +148,24 @@ def _tree(request: Request, sections: _Sections) -> dict[str, Any]:
     return tree
 
 
-def _survey(request: Request, folder: Path) -> tuple[_Sections, list[str]]:
+def _survey(options: InitOptions, folder: Path) -> tuple[_Sections, list[str]]:
     sections: _Sections = {}
     lines = []
-    stated = SERVER in request.parties
-    for name, file in map(_party_and_file, request.files):
-        if not request.id_columns(name):
+    stated = SERVER in options.parties
+    for name, file in map(_party_and_file, options.files):
+        if not options.id_columns(name):
             raise InputError(f"give --id for {file}: the column by which the rows are matched")
-        table = request.read(name, file)
-        section = {"data": os.path.relpath(file, folder), **_id(table), **request.keys(name)}
-        label = None if request.label is None else table.find(request.label)
+        table = options.read(name, file)
+        section = {"data": os.path.relpath(file, folder), **_id(table), **options.keys(name)}
+        label = None if options.label is None else table.find(options.label)
         if name == SERVER or (label and not stated):
             if SERVER in sections:
                 raise InputError(
-                    f"several files have the column {quote(request.label or '')}. "
+                    f"several files have the column {quote(options.label or '')}. "
                     "Write server=FILE for the one whose labels count."
                 )
             name = SERVER
-            section |= _label_section(request, table)
+            section |= _label_section(options, table)
         elif name in sections:
             raise InputError(f"two files would both be party {name!r}. Name them as PARTY=FILE.")
         elif label:
@@ -144,20 +174,20 @@ def _survey(request: Request, folder: Path) -> tuple[_Sections, list[str]]:
         _warn(table)
         sections[name] = section
         lines.append(f"{name}: {file}, {len(table.ids):,} rows, {len(table.names)} columns")
-    if SERVER not in sections and (request.label or len(request.files) > 1):
-        wanted = f"no file has the column {quote(request.label)}" if request.label else "no --label"
+    if SERVER not in sections and (options.label or len(options.files) > 1):
+        wanted = f"no file has the column {quote(options.label)}" if options.label else "no --label"
         raise InputError(f"{wanted}. Give --label, the column that is to be predicted.")
     return sections, lines
 
 
 def _cut(
-    request: Request, folder: Path, clients: int, created: ExitStack
+    options: InitOptions, folder: Path, clients: int, created: ExitStack
 ) -> tuple[_Sections, list[str]]:
     """The server gets the labels alone, and the clients even runs of the other columns."""
-    if len(request.files) != 1:
+    if len(options.files) != 1:
         raise InputError("--cut takes exactly one file")
-    table = request.read(*_party_and_file(request.files[0]))
-    server = _label_section(request, table)
+    table = options.read(*_party_and_file(options.files[0]))
+    server = _label_section(options, table)
     features = [name for name in table.names if name != server["label"]]
     if clients > len(features):
         raise InputError(f"--cut {clients}: the table has only {len(features)} feature columns")
@@ -198,11 +228,11 @@ def _warn(table: tables.Table) -> None:
         log.warning("%s", notice)
 
 
-def _label_section(request: Request, table: tables.Table) -> dict[str, Any]:
-    if request.label is None:
+def _label_section(options: InitOptions, table: tables.Table) -> dict[str, Any]:
+    if options.label is None:
         raise InputError("give --label, the column that is to be predicted")
-    label = table.require(request.label)
-    tables.read_labels(table, label, None, request.label_range)
+    label = table.require(options.label)
+    tables.read_labels(table, label, None, options.label_range)
     return {"label": label}
 
 

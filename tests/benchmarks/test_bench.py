@@ -8,9 +8,9 @@ import torch
 
 from dpzv.benchmarks import memory, speed
 from dpzv.benchmarks.communication import Link
-from dpzv.benchmarks.speed import plain_loop_seconds, untrained_parties
 from dpzv.benchmarks.probe import run_job
 from dpzv.benchmarks.runner import BenchRunner
+from dpzv.benchmarks.speed import plain_loop_seconds, untrained_parties
 from dpzv.config import build_config, load_config
 from dpzv.runs.progress import ignore
 from dpzv.storage import read_tensors

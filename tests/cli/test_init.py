@@ -76,3 +76,25 @@ def test_cutting_a_table_keeps_its_codes(dpzv, tmp_path):
     assert (
         load_config(tmp_path / "dpzv.toml").client("client1").columns["region"].type == "category"
     )
+
+
+@pytest.mark.parametrize(
+    ("labels", "other"), [("encrypted", "randomised"), ("randomised", "encrypted")]
+)
+def test_sealed_writes_its_assumption_and_the_other_choice(dpzv, save, tmp_path, labels, other):
+    save("tel.csv", customer=ROWS, fee=ROWS * 1.5)
+    shown = dpzv(f"init bank.csv tel.csv --label y --id customer --sealed {labels}")
+    config, text = load_config(tmp_path / "dpzv.toml"), (tmp_path / "dpzv.toml").read_text()
+    assert (config.method, config.sealed.labels) == ("sealed", labels)
+    comments = " ".join(line[2:] for line in text.splitlines() if line.startswith("#"))
+    assert all(words in comments for words in (f'"{other}"', "follow the protocol", "any client"))
+    assert "--sealed" not in shown
+
+
+def test_plain_init_stays_open_and_suggests_sealed(dpzv, save, tmp_path):
+    save("tel.csv", customer=ROWS, fee=ROWS * 1.5)
+    assert "--sealed encrypted" in dpzv("init bank.csv tel.csv --label y --id customer")
+    assert load_config(tmp_path / "dpzv.toml").method is None
+    shown = dpzv("init bank.csv tel.csv --label y --id customer --sealed yes --out b.toml", 2)
+    assert "randomised" in shown
+    assert not (tmp_path / "b.toml").exists()
