@@ -11,7 +11,7 @@ from flwr.serverapp import Grid, ServerApp
 from dpzv.errors import InputError
 from dpzv.flower import messages
 from dpzv.flower.messages import NAME_KEY, Outcome, RunFailed, hide_traceback, show_failure
-from dpzv.report.terminal import show_logs
+from dpzv.report.terminal import logged_progress, show_logs
 
 server_app = ServerApp()
 client_app = ClientApp()
@@ -48,7 +48,8 @@ def take_part(message: Message, context: Context) -> Message:
     try:
         node = NodeKeys.parse(context.node_config)
         offered, resume = messages.read_launch(message)
-        join(node.load(offered), node.name, node.folder, node.endpoint(), resume)
+        config, report = node.load(offered), logged_progress(node.name)
+        join(config, node.name, node.folder, node.endpoint(), resume, report=report)
     except Exception as error:  # Flower would send its text to the server
         show_failure(error)
         bad_input = isinstance(error, InputError)

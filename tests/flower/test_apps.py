@@ -18,8 +18,8 @@ from dpzv.flower import client_app, server_app
 from dpzv.flower.messages import RunFailed
 from dpzv.flower.run import Launches
 from dpzv.runs.progress import Progress
-from dpzv.vertical.client import ClientRun
-from dpzv.vertical.server import ServerRun
+from dpzv.vertical.open.client import Training
+from dpzv.vertical.server import Server
 
 # Far below the default network.timeout, which is what ends a run that nobody watches.
 PROMPTLY = 120
@@ -88,6 +88,23 @@ def failure_log(grid, run_config, capsys):
     return log
 
 
+def at_banks_step(monkeypatch, step, act):
+    """Call `act` in the bank's thread, before it uploads for this step."""
+    start, inputs, banks = Training.__init__, Training.inputs, []
+
+    def started(training, name, *arguments):
+        start(training, name, *arguments)
+        banks.extend([training] * (name == "bank"))
+
+    def act_first(training):
+        if training in banks and training.step == step:
+            act()
+        return inputs(training)
+
+    monkeypatch.setattr(Training, "__init__", started)
+    monkeypatch.setattr(Training, "inputs", act_first)
+
+
 def test_a_missing_client_is_named(run_config, node_configs, capsys):
     grid = ThreadGrid([node_configs["bank"], {"dpzv.name": "telekom"}, {}, "no module 'dpzv'"])
     log = failure_log(grid, run_config | {"wait": 3}, capsys)
@@ -126,7 +143,7 @@ def test_a_servers_failure_frees_the_clients_and_tells_them_nothing(
     def fail(*_):
         raise RunError("the loss is 0.123")
 
-    monkeypatch.setattr(ServerRun, "handle", fail)
+    monkeypatch.setattr(Server, "handle", fail)
     log = failure_log(ThreadGrid(node_configs.values()), run_config, capsys)
     assert log.count("0.123") == 1
     assert log.count("the server refused this client: the Flower run has ended early") == 2
@@ -135,15 +152,11 @@ def test_a_servers_failure_frees_the_clients_and_tells_them_nothing(
 def test_a_stopped_run_frees_a_client_that_is_slow_to_notice(
     run_config, node_configs, capsys, monkeypatch
 ):
-    stepped = ClientRun.stepped
+    def stop_run():
+        signal.raise_signal(signal.SIGINT)  # as Flower does on `flwr stop`
+        time.sleep(2)
 
-    def stop_run(run, training, reply):
-        stepped(run, training, reply)
-        if run.client.name == "bank" and training.step == 1:
-            signal.raise_signal(signal.SIGINT)  # as Flower does on `flwr stop`
-            time.sleep(2)
-
-    monkeypatch.setattr(ClientRun, "stepped", stop_run)
+    at_banks_step(monkeypatch, 1, stop_run)
     log = failure_log(ThreadGrid(node_configs.values()), run_config, capsys)
     assert "error: the run was stopped" in log
     assert "refused client 'bank': the Flower run has ended early" in log
@@ -151,16 +164,12 @@ def test_a_stopped_run_frees_a_client_that_is_slow_to_notice(
 
 @pytest.mark.slow
 def test_a_broken_run_resumes(run_config, node_configs, capsys, monkeypatch):
-    stepped = ClientRun.stepped
-
-    def break_bank(run, training, reply):
-        stepped(run, training, reply)
-        if run.client.name == "bank" and training.step == 3:
-            raise MemoryError("row c00017")
+    def break_bank():
+        raise MemoryError("row c00017")
 
     grid = ThreadGrid(node_configs.values())
     with monkeypatch.context() as patch:
-        patch.setattr(ClientRun, "stepped", break_bank)
+        at_banks_step(patch, 3, break_bank)
         with pytest.raises(RunFailed):
             grid.run(run_config)
     assert set(grid.words()) <= {"bank", "telecom", "bad-input", "failed"}
@@ -176,6 +185,42 @@ def test_a_broken_run_resumes(run_config, node_configs, capsys, monkeypatch):
     assert sorted(resumed.words()) == ["bank", "bystander", "finished", "finished", "telecom"]
     result = json.loads((Path(run_config["out"]) / "result.json").read_text())
     assert result["parties"]["bank"]["steps"] == result["parties"]["telecom"]["steps"] > 3
+
+
+def sealed_nodes(node_configs, federation, caps):
+    """The bank takes the method from the server. The telecom insists on it, and states caps."""
+    own = {"data": str(federation.parent / "telecom.csv"), "config": "", "method": "sealed", **caps}
+    telecom = node_configs["telecom"] | {f"dpzv.{key}": value for key, value in own.items()}
+    return ThreadGrid([node_configs["bank"], telecom])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "labels", ["randomised", pytest.param("encrypted", marks=pytest.mark.seal)]
+)
+def test_a_sealed_run_keeps_within_a_nodes_cap(run_config, node_configs, federation, labels):
+    grid = sealed_nodes(node_configs, federation, {"sealed.max_bits_per_row": 4})
+    grid.run(run_config | {"set": f"method=sealed sealed.labels={labels} privacy.epsilon=4"})
+    assert sorted(grid.words()) == ["bank", "finished", "finished", "telecom"]
+    result = json.loads((Path(run_config["out"]) / "result.json").read_text())
+    assert result["parties"]["telecom"]["disclosed_bits_per_row"] == 4
+    assert result["test_refit"]["auc"] > 0.75
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ("method=frozen", "the server asks for method = 'frozen'"),
+        ("method=sealed sealed.labels=randomised sealed.bits=5", "above its cap of 4"),
+    ],
+)
+def test_a_sealed_node_refuses_to_reveal_more(
+    run_config, node_configs, federation, capsys, asked, message
+):
+    grid = sealed_nodes(node_configs, federation, {"sealed.max_bits_per_row": 4})
+    log = failure_log(grid, run_config | {"set": asked}, capsys)
+    assert message in log
+    assert "error: client 'telecom' failed" in log
 
 
 @pytest.mark.parametrize(
