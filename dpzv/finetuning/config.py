@@ -181,7 +181,7 @@ class FinetuneConfig(Section):
 
     @property
     def template(self) -> str:
-        """A known data set's ends at the mask for a causal model: see `prompts`."""
+        """A known data set's ends at the mask for a causal model: see `PromptTemplate`."""
         known = DEFAULT_PROMPTS[self.data.dataset].template if self.data.dataset else ""
         return self.prompt.template or known
 

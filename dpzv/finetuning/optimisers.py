@@ -12,7 +12,7 @@ from torch import Tensor
 
 from dpzv.finetuning.batching import in_row_order
 from dpzv.finetuning.gradients import PrivateGradient
-from dpzv.finetuning.hyperparameters import Hyperparameters
+from dpzv.finetuning.plan import Hyperparameters
 from dpzv.finetuning.trainables import CachedHead, Trainable
 from dpzv.privacy.adaptive import AdaptiveClip
 from dpzv.privacy.mechanisms import GaussianMechanism

@@ -1,5 +1,9 @@
-"""The frozen plan of one party that trains on its own records."""
+"""The frozen plan of one party that trains on its own records, and the hyperparameters with it.
 
+Every setting that the config leaves open comes from public sizes: the rows, the mode and ε.
+"""
+
+import logging
 import math
 from typing import Annotated, Literal
 
@@ -7,12 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from dpzv.errors import InputError
+from dpzv.finetuning.config import FinetuneConfig
 from dpzv.privacy import accounting
 from dpzv.privacy.calibration import calibrate
 from dpzv.privacy.plan import Event, Neighbours, Noise, Plan, Stream
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.schedule import Schedule
 from dpzv.record import Record
+
+log = logging.getLogger("dpzv.finetune")
+
+# Under Adam only the gradient's direction matters, so a clip below nearly every row's norm serves.
+_GRADIENT_CLIP = 0.1
+# The size of one zeroth-order step in each weight, for one direction.
+_ZEROTH_STEP = {"full": 2e-5, "head": 1e-4, "top-k": 1e-4, "lora": 3e-4}
+# Beyond this many steps, a step shrinks: noise must not carry the weights any further.
+_ZEROTH_STEPS = 3000
+_HEAD_LEARNING_RATE = 2.0
+_ADAM = {"full": 5e-5, "head": 2e-4, "top-k": 2e-4, "lora": 5e-4}
+_NOISY_ADAM = {"full": 2e-4, "head": 5e-4, "top-k": 5e-4, "lora": 2e-3}
+_HEAD_ADAM = 0.3
 
 STEPS = "@steps"  # the one stream of releases
 
@@ -89,3 +108,80 @@ class SinglePlan(Record):
     def _schedule(self) -> Schedule:
         batches = math.ceil(self.rows / self.batch_size)
         return Schedule(rows=self.rows, batches=batches, steps=self.steps, seed=self.seed)
+
+
+class Hyperparameters(Record):
+    plan: SinglePlan
+    directions: int
+    # Then the plan clips to 1, in units of a norm that follows the rows.
+    adaptive_clipping: Annotated[bool, Field(alias="adaptive")]
+    # Otherwise it decays, and is in the units of `_default_learning_rate`.
+    constant_learning_rate: Annotated[bool, Field(alias="constant")]
+    learning_rate: Annotated[float, Field(alias="rate")]
+
+
+def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters:
+    privacy, train, cached = config.privacy, config.train, config.caches_states
+    batch_size = min(train.batch_size or (4096 if cached else 64), rows)
+    if train.steps and train.epochs:
+        log.warning(
+            "train.steps = %s fixes the run's length, so train.epochs is unused", train.steps
+        )
+    if train.steps or train.epochs:
+        steps = train.steps or max(round((train.epochs or 0) * rows / batch_size), 1)
+    else:
+        steps = 100 if cached else max(3 * rows // batch_size, 100) if config.first_order else 1000
+    adaptive = config.noisy and not config.first_order and privacy.clip is None
+    clip = None if config.method in ("mezo", "sgd") else privacy.clip
+    if config.noisy and clip is None:
+        clip = 1.0 if adaptive else _GRADIENT_CLIP
+    plan = SinglePlan(
+        rows=rows,
+        batch_size=batch_size,
+        steps=steps,
+        sampling=privacy.sampling or ("poisson" if config.noisy else "shuffle"),
+        seed=config.seed,
+        noise=Noise(clip=clip),
+        delta=_delta(config, rows),
+    )
+    if config.noisy:
+        plan = plan.calibrated(privacy.epsilon)
+    if config.why_not_private:
+        plan = plan.model_copy(update={"epsilon": None})
+    directions = 0 if config.first_order else train.directions or (256 if cached else 1)
+    return Hyperparameters(
+        plan=plan,
+        directions=directions,
+        adaptive_clipping=adaptive,
+        constant_learning_rate=train.learning_rate is not None,
+        learning_rate=train.learning_rate
+        or train.rate * _default_learning_rate(config, steps, directions),
+    )
+
+
+def _default_learning_rate(config: FinetuneConfig, steps: int, directions: int) -> float:
+    """Adam's first rate, or how far the weights may wander in the whole zeroth-order run."""
+    mode = config.chosen_tune
+    if config.first_order:
+        return (
+            _HEAD_ADAM if config.caches_states else (_NOISY_ADAM if config.noisy else _ADAM)[mode]
+        )
+    if config.caches_states:
+        return _HEAD_LEARNING_RATE
+    return _ZEROTH_STEP[mode] * math.sqrt(min(steps * directions, _ZEROTH_STEPS) / 3)
+
+
+def _delta(config: FinetuneConfig, rows: int) -> float:
+    exponent, delta = config.privacy.delta_exponent, config.privacy.delta
+    if exponent is not None:
+        delta = rows**-exponent
+        if not 1e-12 <= delta < 0.5:
+            raise InputError(f"privacy.delta_exponent gives δ = {delta:.2g} for {rows:,} rows")
+    if config.noisy and delta > 1 / rows:
+        log.warning(
+            "privacy.delta = %g is above 1/rows = %.2g. Such a δ allows whole rows to leak: "
+            "choose a smaller one.",
+            delta,
+            1 / rows,
+        )
+    return delta

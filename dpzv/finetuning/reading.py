@@ -23,7 +23,7 @@ from dpzv.data.texts import glue_files
 from dpzv.errors import InputError
 from dpzv.finetuning.config import DEFAULT_PROMPTS, Data, FinetuneConfig, glue_columns
 from dpzv.finetuning.corpus import Corpus, Row, at_most, hold_out, shots
-from dpzv.finetuning.prompts import template_columns
+from dpzv.finetuning.tokenisation import template_columns
 from dpzv.text import quote
 
 log = logging.getLogger("dpzv.finetune")

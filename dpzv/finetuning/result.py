@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dpzv.config import SERVER
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
-from dpzv.finetuning.hyperparameters import Hyperparameters
-from dpzv.finetuning.plan import SinglePlan
+from dpzv.finetuning.plan import Hyperparameters, SinglePlan
 from dpzv.finetuning.saving import MODEL_FOLDER
 from dpzv.finetuning.trainer import Trainer, TrainingLoop
 from dpzv.runs.results import (

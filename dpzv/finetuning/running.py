@@ -16,9 +16,8 @@ from dpzv.config import SERVER
 from dpzv.errors import InputError, RunError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
-from dpzv.finetuning.hyperparameters import Hyperparameters, derive_hyperparameters
 from dpzv.finetuning.model import LanguageModel
-from dpzv.finetuning.plan import STEPS
+from dpzv.finetuning.plan import STEPS, Hyperparameters, derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.result import finetune_result, model_card
 from dpzv.finetuning.saving import ModelFolder

@@ -15,10 +15,9 @@ from dpzv.config import SERVER
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus, probe_rows
-from dpzv.finetuning.hyperparameters import Hyperparameters
 from dpzv.finetuning.model import LanguageModel
 from dpzv.finetuning.optimisers import FirstOrderOptimiser, Optimiser, ZerothOrderOptimiser
-from dpzv.finetuning.plan import STEPS, SinglePlan
+from dpzv.finetuning.plan import STEPS, Hyperparameters, SinglePlan
 from dpzv.finetuning.tokenisation import digest
 from dpzv.finetuning.trainables import CachedHead, Trainable, WholeModel, cache_folder
 from dpzv.models import metrics

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange
 from dpzv.finetuning.corpus import Row
 from dpzv.finetuning.gradients.clipping import GhostRows
-from dpzv.finetuning.hyperparameters import derive_hyperparameters
+from dpzv.finetuning.plan import derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.trainer import Trainer
 from dpzv.privacy.clipping import clip_rows, clipped_sum

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import norm
 
-from dpzv.finetuning.hyperparameters import derive_hyperparameters
+from dpzv.finetuning.plan import derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.trainer import Trainer
 from dpzv.privacy.adaptive import AdaptiveClip

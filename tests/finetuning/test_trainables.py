@@ -8,7 +8,7 @@ import transformers
 from federations import require_data
 
 from dpzv.finetuning.config import build_finetune
-from dpzv.finetuning.hyperparameters import derive_hyperparameters
+from dpzv.finetuning.plan import derive_hyperparameters
 from dpzv.finetuning.reading import read_corpus
 from dpzv.finetuning.running import finetune
 from dpzv.finetuning.trainer import Trainer

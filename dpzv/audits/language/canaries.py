@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dpzv.audits.bound import lower_bound
 from dpzv.finetuning.corpus import Corpus, Row
 from dpzv.finetuning.plan import SinglePlan
-from dpzv.finetuning.prompts import tokenise
+from dpzv.finetuning.tokenisation import tokenise
 from dpzv.finetuning.trainer import ABSENT, Trainer
 from dpzv.runs.audit_results import Bound
 

@@ -22,7 +22,7 @@ from dpzv.audits.language.secrets import (
 from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus, Row
-from dpzv.finetuning.hyperparameters import derive_hyperparameters
+from dpzv.finetuning.plan import derive_hyperparameters
 
 _UNLABELLED = 'it needs a model that is tuned to write text, and the task is "{}", not "next-token"'
 _UNSPELT = "this tokenizer cannot spell the made-up secrets. Give your own in audit.secrets_file"

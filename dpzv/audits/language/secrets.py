@@ -10,7 +10,7 @@ import numpy as np
 from dpzv.config import SERVER
 from dpzv.data import tables
 from dpzv.errors import InputError
-from dpzv.finetuning.prompts import opening_tokens, tokenise
+from dpzv.finetuning.tokenisation import opening_tokens, tokenise
 
 _ADJECTIVES = (
     "amber azure brave bronze calm crimson dusty eager frozen gentle golden hollow humble ivory "

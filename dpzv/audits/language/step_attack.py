@@ -16,9 +16,8 @@ from torch import Tensor
 
 from dpzv.audits.language.canaries import Canaries
 from dpzv.audits.language.likelihood import FEW, Array, choose_attack
-from dpzv.finetuning.hyperparameters import Hyperparameters
 from dpzv.finetuning.optimisers import Optimiser, ZerothOrderOptimiser
-from dpzv.finetuning.plan import SinglePlan
+from dpzv.finetuning.plan import Hyperparameters, SinglePlan
 from dpzv.finetuning.trainer import Trainer, present
 from dpzv.privacy.clipping import clip_rows
 from dpzv.privacy.randomness import SecretRandom

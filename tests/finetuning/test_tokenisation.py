@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dpzv.errors import InputError
-from dpzv.finetuning.prompts import PromptTemplate
+from dpzv.finetuning.tokenisation import PromptTemplate
 
 TOKENIZER = tiny.tokenizer()
 
