@@ -5,11 +5,14 @@ python simulations/audit_faults.py CONFIG [KEY=VALUE]...
 
 import sys
 import tempfile
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
 from dpzv.audits.vertical import audit_vertical
-from dpzv.config import parse_settings
+from dpzv.config import Config, load_config, parse_settings
+from dpzv.privacy.mechanisms import keep_probability
 from dpzv.privacy.randomness import SecretRandom
 
 _normal = SecretRandom.normal
@@ -21,11 +24,25 @@ FAULTS = {
         "dpzv.privacy.clipping._scales", lambda norms, clip: norms.isfinite().double()
     ),
 }
+LABEL_FAULTS = {
+    "a third of the false labels": mock.patch(
+        "dpzv.privacy.mechanisms.keep_probability",
+        lambda epsilon, classes: 1 - (1 - keep_probability(epsilon, classes)) / 3,
+    ),
+}
+
+
+def faults_for(config: Config) -> Mapping[str, AbstractContextManager[object]]:
+    if config.protocol == "open":
+        return FAULTS
+    if config.sealed.labels == "randomised":
+        return LABEL_FAULTS
+    return {name: FAULTS[name] for name in ["a tenth of the noise"]}  # its clipping is elsewhere
 
 
 def main(config: str, *pairs: str) -> None:
     settings = parse_settings(pairs) | {"audit.parts": "bound"}
-    for name, fault in FAULTS.items():
+    for name, fault in faults_for(load_config(Path(config), settings)).items():
         with fault, tempfile.TemporaryDirectory() as out:
             audit = audit_vertical(Path(config), settings, Path(out))
         print(f"With {name}:", *audit.summary[:-1], sep="\n  ")

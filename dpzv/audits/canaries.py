@@ -1,16 +1,16 @@
 """Canary games: some rows' labels are coin flips, which an auditor guesses from one run."""
 
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.audits.bound import default_guesses, flip_coins, lower_bound
 from dpzv.audits.options import Options
-from dpzv.audits.runner import AnyRun, AuditRunner
-from dpzv.config import Config
+from dpzv.audits.runner import AnyRun, AuditRunner, side_labels
 from dpzv.errors import InputError
 from dpzv.models.task import Task
 from dpzv.runs.audit_results import Bound
@@ -69,19 +69,19 @@ def canary_budget(game: type[Game], run: AnyRun, options: Options) -> CanaryBudg
 def play(
     game: type[Game],
     runner: AuditRunner,
-    config: Config,
     planned: AnyRun,
     budget: CanaryBudget,
     confidence: float,
 ) -> Bound:
     """One run under the same plan as `planned`, with every label made up."""
-    coins, spec = flip_coins(budget.canaries, config.privacy.insecure_noise_seed), planned.spec
+    config, spec = planned.config, planned.spec
+    coins = flip_coins(budget.canaries, config.privacy.insecure_noise_seed)
     sides = np.concatenate([coins, game.other_sides(spec.terms.counts.train - len(coins))])
-    with runner.open(config, side_labels(spec.task, sides)) as run:
+    with runner.open(config, sides) as run:
         scores = game(run, len(coins)).play()
     return lower_bound(scores.numpy(), coins, budget.guesses, confidence, config.privacy.delta)
 
 
-def side_labels(task: Task, sides: NDArray[np.bool_]) -> NDArray[Any]:
-    """Tails and heads are the first two classes, or the two ends of a regression's range."""
-    return np.array(task.label_range or (0, 1))[sides.astype(np.int64)]
+def side_targets(task: Task, device: torch.device) -> Tensor:
+    """[2]: the loss's targets for tails and heads."""
+    return task.targets(torch.from_numpy(side_labels(task, np.array([False, True])))).to(device)

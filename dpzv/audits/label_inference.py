@@ -16,16 +16,14 @@ from torch.nn import functional
 from dpzv.audits.least_squares import r2_score, ridge_predictions
 from dpzv.audits.open_games import gradient_estimates
 from dpzv.audits.options import Options
-from dpzv.audits.runner import AuditRunner, OpenRun, known_count, sample_of, varied
+from dpzv.audits.runner import AuditRunner, OpenRun, known_count, require_budget, sample_of, varied
 from dpzv.config import Config
 from dpzv.errors import InputError
 from dpzv.models import metrics
 from dpzv.models.deep import DeepEncoder
 from dpzv.models.refit import apply_in_chunks
 from dpzv.models.task import Task
-from dpzv.report.wording import counted
 from dpzv.runs.audit_results import LabelLeakage, LabelRun, LabelScores
-from dpzv.runs.budget import lifetime_budget
 from dpzv.transport.messages import FILL, HOLDOUT, STEP, Message
 from dpzv.vertical.open.hyperparameters import derive_plan
 from dpzv.vertical.open.methods import method_class
@@ -61,7 +59,11 @@ def plan_label_runs(config: Config, spec: OpenServerSpec, options: Options) -> l
         # Clients that never train are the same at every ε.
         for epsilon in (epsilons if method_class(method).trains_encoders() else epsilons[:1])
     ]
-    _require_room(config, [run.plan for run in runs if run.plan])
+    remedy = (
+        "Ask for fewer with audit.methods and audit.epsilons, or for none with "
+        "--set audit.parts=bound,features."
+    )
+    require_budget(config, [run.plan.privacy for run in runs if run.plan], "label leakage", remedy)
     return runs
 
 
@@ -125,22 +127,6 @@ def _plan_run(
         return PlannedRun(method, epsilon, *planned(), shortened=True)
     except InputError as error:
         return PlannedRun(method, epsilon, skipped=str(error))
-
-
-def _require_room(config: Config, plans: Sequence[OpenPlan]) -> None:
-    """All or nothing: half an audit would spend budget and answer little."""
-    if (budget := lifetime_budget(config)) is None or not plans:
-        return
-    costs = [plan.epsilon for plan in plans if plan.epsilon is not None]
-    try:
-        total = math.fsum(costs) if len(costs) == len(plans) else None
-        budget.check(total, math.fsum(plan.delta for plan in plans))
-    except InputError as error:
-        raise InputError(
-            f"label leakage takes {counted(len(plans), 'run')} on the real labels. Taken together, "
-            f"{error}. Nothing was spent. Ask for fewer with audit.methods and "
-            "audit.epsilons, or for none with --set audit.parts=bound,features."
-        ) from error
 
 
 def _measure(

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dpzv.audits.canaries import Game, side_labels
+from dpzv.audits.canaries import Game, side_targets
 from dpzv.audits.runner import OpenRun
 from dpzv.models.heads import row_gradients
-from dpzv.models.task import Loss, Task
+from dpzv.models.task import Loss
 from dpzv.privacy.clipping import Factors
 from dpzv.privacy.mechanisms import GaussianMechanism, keep_probability
 from dpzv.privacy.schedule import fingerprint
@@ -78,7 +78,7 @@ class ReplyGame(Game):
         inputs = self._places[:, None].repeat(1, spec.head_width)
         inputs[:, : spec.own_features] = 0
         self._inputs = inputs.to(self._device)
-        self._targets = _side_targets(task, self._device).repeat(2)
+        self._targets = side_targets(task, self._device).repeat(2)
         others = torch.from_numpy(2 + self.other_sides(self._plan.schedule.rows - canaries))
         self._kinds = torch.cat([others.new_zeros(canaries), others])
         self._latest: tuple[int, Tensor] | None = None
@@ -184,7 +184,7 @@ class HeadGame(Game):
         self._head, device = self._server.head, self._server.cache.values.device
         self._loss = Loss(spec.task, device)
         self._gradients = row_gradients(self._head, self._loss)
-        self._sides = _side_targets(spec.task, device)
+        self._sides = side_targets(spec.task, device)
         seed = self._plan.schedule.seed
         self._random = torch.Generator().manual_seed(seed)
         self._estimator = method_class(spec.terms.method).head_estimator(self._head, seed)
@@ -266,11 +266,6 @@ def _squares(layers: list[Factors]) -> Tensor:
     """[rows]: each row's squared norm."""
     parts = [left.square().sum(1) * right.square().sum(1) for left, right in layers]
     return torch.stack(parts).sum(0)
-
-
-def _side_targets(task: Task, device: torch.device) -> Tensor:
-    """[2]: the loss's targets for tails and heads."""
-    return task.targets(torch.from_numpy(side_labels(task, np.array([False, True])))).to(device)
 
 
 def _clip_scales(norms: Tensor, clip: float | None) -> Tensor:

@@ -4,6 +4,7 @@ import base64
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dpzv.audits.canaries import side_labels
 from dpzv.audits.least_squares import View, factorise, r2_score, ridge_predictions
 from dpzv.audits.options import Options
 from dpzv.audits.runner import AuditRunner, OpenRun, known_count, sample_of, varied
@@ -21,7 +21,6 @@ from dpzv.data.catalogue import DATASETS, Images
 from dpzv.data.images.dataset import ImageDataset
 from dpzv.errors import InputError
 from dpzv.models.encoders import LinearEncoder
-from dpzv.models.task import Task
 from dpzv.runs.audit_results import FeatureLeakage, FeatureRun, Picture, Reconstruction
 from dpzv.transport.messages import FILL, FINAL, STEP, Message
 from dpzv.vertical.client import Client
@@ -77,7 +76,7 @@ def feature_leakage(
             skipped=None,
         )
         try:
-            rebuilt = _rebuild_all(runner, varied(base, changes), spec.task, clients, known)
+            rebuilt = _rebuild_all(runner, varied(base, changes), clients, known)
         except InputError as error:  # such as a user's encoder with a width of its own
             runs.append(run.model_copy(update={"skipped": str(error)}))
             continue
@@ -150,11 +149,19 @@ class _Rebuilt:
 
 
 def _rebuild_all(
-    runner: AuditRunner, config: Config, task: Task, clients: Sequence[str], known: int
+    runner: AuditRunner, config: Config, clients: Sequence[str], known: int
 ) -> dict[str, _Rebuilt]:
-    """One real run on the real features. Its labels are made up, so it costs no budget."""
+    with watch_uploads(runner, config, clients) as (run, uploads):
+        return {name: _rebuild(run, name, uploads[name], known) for name in clients}
+
+
+@contextmanager
+def watch_uploads(
+    runner: AuditRunner, config: Config, clients: Sequence[str]
+) -> Iterator[tuple[OpenRun, dict[str, "Uploads"]]]:
+    """One whole run on the real features. Its labels are made up, so it costs no budget."""
     sides = np.random.default_rng(config.seed).random(1 << 16) < 0.5
-    with runner.open(config, side_labels(task, sides)) as run:
+    with runner.open(config, sides) as run:
         uploads = {name: Uploads(run, name) for name in clients}
 
         def listen(client: str, request: Message, _: Message) -> None:
@@ -162,7 +169,7 @@ def _rebuild_all(
                 uploads[client].add(request)
 
         run.train(listen)
-        return {name: _rebuild(run, name, uploads[name], known) for name in clients}
+        yield run, uploads
 
 
 class Uploads:
@@ -197,8 +204,11 @@ class Uploads:
             values = values @ torch.randn(values.shape[1], _MOST_MEASUREMENTS, generator=random)
         self.views.append(View(rows, values))
 
-    def descriptions(self, rows: int, ranks: set[int]) -> Iterator[Tensor]:
-        """[rows, n] each: ways to sum up all that is known of a row."""
+    def descriptions(self) -> Iterator[Tensor]:
+        """[training rows, n] each: ways to sum up all that is known of a row."""
+        terms, offer = self._run.spec.terms, self._run.spec.offers[self._client]
+        rows, measured = terms.counts.train, terms.measurements(self._client, offer)
+        ranks = _ranks(offer, measured, terms.plan.schedule.largest_batch)
         total = torch.zeros(rows, self.embeddings[0].values.shape[1])
         for members, values in self.embeddings:
             total[members] += values
@@ -217,10 +227,9 @@ def _rebuild(run: OpenRun, name: str, uploads: Uploads, known: int) -> _Rebuilt:
     terms, offer, client = run.spec.terms, run.spec.offers[name], run.clients[name]
     rows, count = terms.counts.train, terms.measurements(name, offer)
     truth = true_features(client, run.aligned.keys[:rows], run.client_side(name).training.features)
-    ranks = _ranks(offer, count, terms.plan.schedule.largest_batch)
     guesses = (
         guess.float()
-        for described in uploads.descriptions(rows, ranks)
+        for described in uploads.descriptions()
         for guess in ridge_predictions(described[:known], truth[:known], described[known:])
     )
     # The best of several is kept, which can only overstate the leak.
@@ -258,8 +267,10 @@ def true_features(client: Client, keys: list[str], encoded: Tensor) -> Tensor:
 def column_blocks(client: Client) -> dict[str, slice]:
     """Where each column of a table stands among its encoded features."""
     assert client.manifest is not None
-    blocks, start = {}, 0
-    for code in client.manifest.preprocessing.columns:
+    blocks, start, preprocessing = {}, 0, client.manifest.preprocessing
+    if preprocessing.backbone or preprocessing.projection:  # its features are not its columns'
+        return {}
+    for code in preprocessing.columns:
         if width := encoding.width(code):
             # A number's value comes first. Its bins would only repeat it.
             blocks[code.name] = slice(start, start + (width if code.kind == "category" else 1))

@@ -6,7 +6,7 @@ None is ever finished: each leaves no model and no `result.json`, and its folder
 import dataclasses
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
@@ -17,6 +17,11 @@ from numpy.typing import NDArray
 from dpzv.config import Config, build_config
 from dpzv.data.dataset import PartyDataset
 from dpzv.data.split import Counts
+from dpzv.errors import InputError
+from dpzv.models.task import Task
+from dpzv.privacy.plan import Plan
+from dpzv.report.wording import counted
+from dpzv.runs.budget import lifetime_budget
 from dpzv.runs.directory import Folder
 from dpzv.runs.progress import Progress
 from dpzv.transport.memory import exchange
@@ -29,6 +34,9 @@ from dpzv.vertical.open.client import OpenClient
 from dpzv.vertical.open.server import OpenServer
 from dpzv.vertical.open.spec import OpenServerSpec
 from dpzv.vertical.protocol import ClientSide, ServerSide
+from dpzv.vertical.sealed.client import SealedClient
+from dpzv.vertical.sealed.server import SealedServer
+from dpzv.vertical.sealed.spec import SealedServerSpec
 from dpzv.vertical.server import Server
 from dpzv.vertical.spec import AlignedRows, ServerSpec
 
@@ -60,17 +68,38 @@ def known_count(asked: int, rows: int) -> int:
     return max(min(asked, rows // 4), 2)
 
 
+def side_labels(task: Task, sides: NDArray[np.bool_]) -> NDArray[Any]:
+    """Tails and heads are the first two classes, or the two ends of a regression's range."""
+    return np.array(task.label_range or (0, 1))[sides.astype(np.int64)]
+
+
+def require_budget(config: Config, plans: Sequence[Plan], part: str, remedy: str) -> None:
+    """All or nothing: half an audit would spend budget and answer little."""
+    if (budget := lifetime_budget(config)) is None or not plans:
+        return
+    costs = [plan.epsilon for plan in plans if plan.epsilon is not None]
+    try:
+        total = math.fsum(costs) if len(costs) == len(plans) else None
+        budget.check(total, math.fsum(plan.delta for plan in plans))
+    except InputError as error:
+        raise InputError(
+            f"{part} takes {counted(len(plans), 'run')} on the real labels. Taken together, "
+            f"{error}. Nothing was spent. {remedy}"
+        ) from error
+
+
 class AuditedRun(Generic[_Spec, _Server, _Client]):
     """Stands between the real server and whoever talks to it."""
 
     def __init__(
         self,
+        config: Config,
         server: Server,
         clients: list[Client],
-        made_up: NDArray[Any] | None,
+        made_up: NDArray[np.bool_] | None,
         report: Callable[[Progress], None],
     ) -> None:
-        self.server = server
+        self.config, self.server = config, server
         self.clients = {client.name: client for client in clients}
         self.limit = server.limit
         self._made_up = made_up
@@ -115,9 +144,9 @@ class AuditedRun(Generic[_Spec, _Server, _Client]):
             self._report(self.server_side.progress()._replace(phase="auditing", epsilon=spent))
         return answer
 
-    def _replace_table(self, labels: NDArray[Any]) -> None:
+    def _replace_table(self, sides: NDArray[np.bool_]) -> None:
         """The digest matches no real table, so a folder left by a crash cannot be resumed."""
-        real = self.aligned
+        real, labels = self.aligned, side_labels(self.server.task, sides)
         self.server.aligned = dataclasses.replace(
             real,
             labels=np.resize(labels, real.labels.shape).astype(real.labels.dtype),
@@ -128,6 +157,7 @@ class AuditedRun(Generic[_Spec, _Server, _Client]):
 
 AnyRun = AuditedRun[Any, Any, Any]
 OpenRun = AuditedRun[OpenServerSpec, OpenServer, OpenClient]
+SealedRun = AuditedRun[SealedServerSpec, SealedServer, SealedClient]
 
 
 class AuditRunner:
@@ -142,11 +172,11 @@ class AuditRunner:
         self._datasets: dict[str, PartyDataset] = {}
 
     @contextmanager
-    def open(self, config: Config, made_up: NDArray[Any] | None = None) -> Iterator[AnyRun]:
+    def open(self, config: Config, made_up: NDArray[np.bool_] | None = None) -> Iterator[AnyRun]:
         """A run on the real labels is charged to the config's lifetime budget, like any other.
 
-        `made_up` labels, repeated as needed, replace them in split order, and the server's own
-        columns become zero. Then none of the server's values is used, and nothing is charged.
+        `made_up` heads and tails, repeated as needed, replace them in split order, and the server's
+        own columns become zero. Then none of the server's values is used, and nothing is charged.
         """
         config = config if made_up is None else varied(config, _NO_BUDGET)
         shutil.rmtree(self._scratch, ignore_errors=True)
@@ -155,7 +185,7 @@ class AuditRunner:
             run = stack.enter_context(open_run(config, self._scratch, False))
             server = stack.enter_context(Server(config, run, InMemoryInputs(), True))
             clients = [self._client(config, name, stack) for name in config.client_names]
-            yield AuditedRun(server, clients, made_up, self._report)
+            yield AuditedRun(config, server, clients, made_up, self._report)
 
     def _client(self, config: Config, name: str, stack: ExitStack) -> Client:
         folder = stack.enter_context(Folder(self._scratch, name, resume=False))

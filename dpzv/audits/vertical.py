@@ -8,27 +8,36 @@ from typing import Any
 
 import numpy as np
 
-from dpzv.audits import open_games
+from dpzv.audits import open_games, sealed_games
 from dpzv.audits.bound import confidence_each
 from dpzv.audits.canaries import Game, canary_budget, play
+from dpzv.audits.disclosure import column_disclosure
 from dpzv.audits.label_inference import label_leakage, plan_label_runs
 from dpzv.audits.options import FEATURES, HEAD, LABELS, REPLIES, Options, split_audit
 from dpzv.audits.reconstruction import feature_leakage
-from dpzv.audits.runner import AuditRunner
+from dpzv.audits.runner import AuditRunner, require_budget
 from dpzv.audits.verdict import claim_directory, common_fields, with_findings, write_audit
 from dpzv.config import Config, build_config
 from dpzv.config.loading import anchored
 from dpzv.errors import InputError
 from dpzv.report.audit import findings
-from dpzv.runs.audit_results import Bound, FeatureLeakage, LabelLeakage, VerticalAudit
+from dpzv.runs.audit_results import (
+    Bound,
+    ColumnDisclosure,
+    FeatureLeakage,
+    LabelLeakage,
+    VerticalAudit,
+)
 from dpzv.runs.progress import Progress, ignore
-from dpzv.runs.results import Event
+from dpzv.runs.results import Event, Sealed
 from dpzv.vertical.deployment import require_clients
 
 log = logging.getLogger("dpzv.audit")
 
 _GAMES: dict[str, dict[str, type[Game]]] = {
     "open": {REPLIES: open_games.ReplyGame, HEAD: open_games.HeadGame},
+    "encrypted": {REPLIES: sealed_games.EncryptedSumsGame, HEAD: sealed_games.HeadSumsGame},
+    "randomised": {REPLIES: sealed_games.RandomisedLabelGame, HEAD: sealed_games.HeadSumsGame},
 }
 _MOST_CLIENTS = 4
 _UNFINISHED = "the audit stopped before this part was done"
@@ -64,10 +73,13 @@ class _Audit:
     ) -> None:
         """All that can be refused is settled here, before anything is spent or measured."""
         self._runner, self._config, self._options, self._clients = runner, config, options, clients
-        with runner.open(config, made_up=np.zeros(1)) as run:
+        with runner.open(config, made_up=np.zeros(1, bool)) as run:
             run.agree_plan()
-        self._planned, self._games = run, _GAMES[config.protocol]
+        self._sealed = config.protocol == "sealed"
+        self._planned, self._games = run, _GAMES[run.spec.terms.labels if self._sealed else "open"]
         asked = [part for part in (*self._games, LABELS, FEATURES) if options.asks_for(part)]
+        if self._sealed and "parts" not in options.model_fields_set:
+            asked.remove(LABELS)
         self._skipped = {part: why for part in asked if (why := self._obstacle(part))}
         self._pending = [part for part in asked if part not in self._skipped]
         self._budgets = {
@@ -78,13 +90,17 @@ class _Audit:
         self._label_runs = []
         if LABELS in self._pending:
             self._label_runs = plan_label_runs(config, run.spec, options)
+        if FEATURES in self._pending and self._sealed:
+            remedy = "Leave it out with --set audit.parts=bound."
+            require_budget(config, [run.spec.terms.privacy], "rebuilding the columns", remedy)
         self._bounds: dict[str, Bound] = {}
         self._labels: LabelLeakage | None = None
         self._features: FeatureLeakage | None = None
+        self._disclosure: ColumnDisclosure | None = None
 
     @property
     def has_findings(self) -> bool:
-        return bool(self._bounds or self._labels or self._features)
+        return bool(self._bounds or self._labels or self._features or self._disclosure)
 
     def measure(self) -> None:
         runner, config, options, spec = (
@@ -100,9 +116,11 @@ class _Audit:
                     f"{part}: {budget.canaries:,} canaries and {budget.guesses:,} guesses"
                 )
                 game = self._games[part]
-                self._bounds[part] = play(game, runner, config, self._planned, budget, confidence)
+                self._bounds[part] = play(game, runner, self._planned, budget, confidence)
             elif part == LABELS:
                 self._labels = label_leakage(runner, self._label_runs, spec, self._clients, options)
+            elif self._sealed:
+                self._disclosure = column_disclosure(runner, config, spec, self._clients, options)
             else:
                 self._features = feature_leakage(runner, config, spec, self._clients, options)
             self._pending.remove(part)
@@ -124,7 +142,7 @@ class _Audit:
             epsilon_accounted=plan.epsilon,
             not_private_because=spec.not_private_because,
             rows=terms.counts.train,
-            batch_size=terms.plan.schedule.largest_batch,
+            batch_size=terms.counts.train if self._sealed else terms.plan.schedule.largest_batch,
             clients=len(spec.offers),
             events=list(map(Event.of, plan.events())),
             lifetime_budget=privacy.ledger is not None,
@@ -132,15 +150,33 @@ class _Audit:
             features=self._features,
             skipped=self._skipped | dict.fromkeys(self._pending, _UNFINISHED),
             complete=not self._pending,
+            **(self._sealed_fields() if self._sealed else {}),
         )
         audit = with_findings(audit, findings(audit))
         write_audit(out, audit)
         return audit
 
+    def _sealed_fields(self) -> dict[str, Any]:
+        terms, found = self._planned.spec.terms, self._disclosure
+        gains = [attack.sealed for attack in found.attacks if attack.sealed] if found else []
+        return {
+            "sealed": Sealed(
+                labels=terms.labels, rounds=terms.rounds, scores=terms.scores, bits=terms.bits
+            ),
+            "holds_against": terms.holds_against,
+            "disclosure": found,
+            "figures": {
+                "r2_gain_mean": max((gain.mean for gain in gains), default=None),
+                "r2_gain_worst": max((gain.worst for gain in gains), default=None),
+            },
+        }
+
     def _obstacle(self, part: str) -> str | None:
         config = self._config
         if part in self._games:
             return self._games[part].obstacle(self._planned)
+        if part == LABELS and self._sealed:
+            return "it attacks replies to an encoder's steps, which sealed training does not send"
         if not config.has_backbone:
             return None
         tunings = {config.client(name).tune for name in config.client_names}

@@ -11,8 +11,10 @@ from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, Plot, drawing, f
 from dpzv.report.rendering import render
 from dpzv.report.wording import METRICS, MISSING, Bars, Table, counted, score
 from dpzv.runs.audit_results import (
+    ColumnDisclosure,
     FeatureLeakage,
     FeatureRun,
+    Gain,
     LabelLeakage,
     LabelRun,
     Picture,
@@ -37,6 +39,13 @@ def findings(audit: VerticalAudit) -> list[str]:
     if audit.features:
         lines += [f"features: {line}" for line in _feature_findings(audit.features)]
         lines += audit.features.notes
+    if audit.disclosure:
+        lines += [f"features: {line}" for line in _disclosure_findings(audit.disclosure)]
+    if audit.sealed and audit.sealed.labels == "encrypted":
+        lines.append(
+            f"ε holds against {audit.holds_against}, and the audit plays only those. One that "
+            "deviates can learn every label."
+        )
     return lines + [f"{part}: not measured, since {why}." for part, why in audit.skipped.items()]
 
 
@@ -46,6 +55,7 @@ def audit_page(audit: VerticalAudit) -> str:
         audit=audit,
         inferred=audit.labels and _labels_section(audit.labels),
         rebuilt=audit.features and _features_section(audit.features),
+        disclosed=audit.disclosure and _disclosure_section(audit.disclosure),
     )
 
 
@@ -80,6 +90,59 @@ def _feature_findings(features: FeatureLeakage) -> list[str]:
         f"a server that knows {counted(features.known, 'row')} rebuilds this much of "
         f"a client's features at {_setting_name(own)}: {shares}"
     ]
+
+
+def _disclosure_findings(disclosure: ColumnDisclosure) -> list[str]:
+    lines = []
+    for attack in disclosure.attacks:
+        if gain := attack.sealed:
+            lines.append(
+                f"knowing {counted(attack.known, 'row')}, the server's R² on the columns of "
+                f"{attack.client!r} rises by {gain.mean:.2f} on average, and by {gain.worst:.2f} "
+                f"on {gain.worst_column!r}"
+            )
+        if gain and attack.open:
+            lines[-1] += (
+                f" (open protocol: {attack.open.mean:.2f} and at worst {attack.open.worst:.2f})"
+            )
+    if disclosure.open_skipped:
+        lines.append(f"the open protocol was not run: {disclosure.open_skipped}")
+    return lines
+
+
+def _disclosure_section(disclosure: ColumnDisclosure) -> dict[str, object]:
+    def cells(gain: Gain | None) -> list[str]:
+        if gain is None:
+            return [MISSING] * 2
+        return [f"{gain.mean:.2f}", f"{gain.worst:.2f} ({gain.worst_column})"]
+
+    gains = [
+        [attack.client, f"{attack.known:,}", *cells(attack.sealed), *cells(attack.open)]
+        for attack in disclosure.attacks
+    ]
+    known = max(attack.known for attack in disclosure.attacks)
+    columns = [
+        (attack.client, name, r2)
+        for attack in disclosure.attacks
+        for name, r2 in attack.columns.items()
+        if attack.known == known
+    ]
+    columns.sort(key=lambda entry: entry[2].alone - entry[2].sealed)
+    by_column = [
+        [
+            client,
+            name,
+            *(MISSING if v is None else f"{v:.2f}" for v in (r2.alone, r2.sealed, r2.open)),
+        ]
+        for client, name, r2 in columns[:_MOST_COLUMNS]
+    ]
+    header = ["Sealed: mean gain", "Sealed: worst column", "Open: mean gain", "Open: worst column"]
+    return {
+        "gains": Table(["Client", "Known rows", *header], gains, 1),
+        "known": known,
+        "columns": Table(["Client", "Column", "Server alone", "Sealed", "Open"], by_column, 2),
+        "left_out": len(columns) - len(by_column),
+    }
 
 
 def _labels_section(labels: LabelLeakage) -> dict[str, object]:

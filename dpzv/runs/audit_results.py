@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from dpzv import storage
-from dpzv.runs.results import Document, Event
+from dpzv.runs.results import Document, Event, Sealed
 
 Verdict = Literal["exceeded", "not exceeded", "no claim", "not tested"]
 
@@ -117,6 +117,41 @@ class FeatureLeakage(Document):
     runs: list[FeatureRun]
 
 
+# Disclosure: what a sealed client's scores tell of its columns
+
+
+class ColumnR2(Document):
+    """How well the server predicts a column: from what it holds, and with a protocol's uploads."""
+
+    alone: float
+    sealed: float
+    open: float | None
+
+
+class Gain(Document):
+    """In R², over what the server's own columns and labels give."""
+
+    mean: float
+    worst: float
+    worst_column: str
+
+
+class ColumnAttack(Document):
+    client: str
+    known: int
+    sealed: Gain | None  # None: every column is constant
+    open: Gain | None
+    columns: dict[str, ColumnR2]
+
+
+class ColumnDisclosure(Document):
+    rows: int
+    bits_per_row: int
+    open_method: str | None
+    open_skipped: str | None  # why there is no open run to compare with
+    attacks: list[ColumnAttack]
+
+
 class VerticalAudit(Audit):
     config: str
     method: str
@@ -131,3 +166,7 @@ class VerticalAudit(Audit):
     labels: LabelLeakage | None
     features: FeatureLeakage | None
     skipped: dict[str, str]  # by part: why
+    # Only sealed training has these.
+    sealed: Sealed | None = None
+    holds_against: str | None = None
+    disclosure: ColumnDisclosure | None = None

@@ -189,9 +189,10 @@ class SimulateCommand:
     def cost(self, folder: Path) -> Cost | None:
         if (folder / RESULT_FILE).exists():
             return _final_cost(folder)
-        plan = PartyFiles(folder, SERVER).read_record()["setup"]["terms"]["plan"]
-        epsilon = plan["epsilon"]
-        return None if epsilon is None else Cost(epsilon, plan["delta"], "replace-one")
+        from dpzv.vertical.server import read_spec
+
+        plan = read_spec(PartyFiles(folder, SERVER).read_record()).terms.privacy
+        return None if plan.epsilon is None else Cost(plan.epsilon, plan.delta, plan.neighbours)
 
 
 class FinetuneCommand:
@@ -387,7 +388,9 @@ class VerticalAuditCommand(_AuditCommand):
             "epsilon_claimed": None if holds else claimed,
             "epsilon_lower_bound": audit.epsilon_lower_bound,
         }
-        return Outcome(figures, verdict=audit.verdict)
+        return Outcome(
+            figures | audit.figures, holds_against=audit.holds_against, verdict=audit.verdict
+        )
 
     def cost(self, folder: Path) -> Cost | None:
         """It may train many times, and without privacy too."""

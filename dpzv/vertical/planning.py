@@ -36,7 +36,7 @@ class Planner(Handshake):
         self._side_type = server_side(config.protocol)
         self._side_type.require_support(config)
         self._device = self._side_type.device(config)
-        self.dataset, self.labels, self._task = open_server(config, supplied)
+        self.dataset, self.labels, self.task = open_server(config, supplied)
         settings = {name: shared_settings(config, name, local) for name in config.client_names}
         rows = zip(self.dataset.keys, self.labels.present, strict=True)
         labelled = [key for key, present in rows if present]
@@ -105,7 +105,7 @@ class Planner(Handshake):
         spec = self._side_type.derive_plan(
             self._config,
             alignment.counts,
-            self._task,
+            self.task,
             {name: self._offers[name] for name in self.clients},
             self.aligned.features.shape[1],
             alignment.preprocessing.fitted,

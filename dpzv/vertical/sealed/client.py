@@ -89,11 +89,11 @@ class SealedClient(ClientSide):
     ) -> None:
         manifest = SealedManifest.model_validate(record["enrolment"])
         self.terms, self._store, self._matrix = manifest.terms, store, torch.from_numpy(matrix)
-        self._training_rows = self._matrix[: self.terms.counts.train]
+        self.training_rows = self._matrix[: self.terms.counts.train]
         self._pending: _Pending | None = None
         self._requests = 0  # made in this round
         if new:
-            self.scorer = Scorer.start(self._training_rows, manifest.preprocessing, self.terms.bits)
+            self.scorer = Scorer.start(self.training_rows, manifest.preprocessing, self.terms.bits)
             self.codes = torch.empty(len(matrix), 0, dtype=torch.int32)
             self._save()
         else:
@@ -167,7 +167,7 @@ class SealedClient(ClientSide):
         yield Message(messages.SCORES, round_, tensors=self.terms.pack(codes))
 
     def _fit_labels(self) -> Generator[Message, Message, Scorer]:
-        terms, rows = self.terms, self._training_rows
+        terms, rows = self.terms, self.training_rows
         answer = yield Message(messages.LABELS)
         if not answer.tensors:
             return self._after_sums(self._queries(self._directions(0.0)), None, 0.0)
@@ -247,10 +247,10 @@ class SealedClient(ClientSide):
         self._save()
 
     def _directions(self, std: float) -> Directions:
-        return self.scorer.directions(self._training_rows, self.terms.task, self.terms.scores, std)
+        return self.scorer.directions(self.training_rows, self.terms.task, self.terms.scores, std)
 
     def _queries(self, directions: Directions) -> Queries:
-        return make_queries(self.scorer.basis, self._training_rows, directions)
+        return make_queries(self.scorer.basis, self.training_rows, directions)
 
     def _after_sums(self, queries: Queries, sums: Tensor | None, std: float) -> Scorer:
         if sums is None:
@@ -258,7 +258,7 @@ class SealedClient(ClientSide):
                 "round %s was lost in a crash, so its scores say nothing", self._round + 1
             )
         task, scores = self.terms.task, self.terms.scores
-        return self.scorer.after_sums(self._training_rows, task, scores, std, queries, sums)
+        return self.scorer.after_sums(self.training_rows, task, scores, std, queries, sums)
 
     def _save(self) -> None:
         tensors = _prefixed("scorer", self.scorer.state_dict()) | {"codes": self.codes}

@@ -291,7 +291,7 @@ class SealedServer(ServerSide):
             inputs = self._training_inputs(round_ + 1)
             codes = inputs.shape[1] - self._own.shape[1]
             if self.terms.labels == "encrypted":
-                std, release = self.terms.head_noise[round_].std, self._head_release(round_)
+                std, release = self.terms.head_noise[round_].std, self.head_release(round_)
                 self.head = self.head.after_release(
                     inputs, preprocessing, codes, self.targets, std, release
                 )
@@ -304,7 +304,7 @@ class SealedServer(ServerSide):
                 return
             self.unsaved = True
 
-    def _head_release(self, round_: int) -> Callable[[Tensor], Tensor | None]:
+    def head_release(self, round_: int) -> Callable[[Tensor], Tensor | None]:
         mechanism = GaussianMechanism(self.terms.head_noise[round_], self._random)
 
         def release(exact: Tensor) -> Tensor | None:
