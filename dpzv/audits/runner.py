@@ -29,7 +29,7 @@ from dpzv.transport.messages import OFFER, Message
 from dpzv.vertical.client import Client
 from dpzv.vertical.deployment import open_run
 from dpzv.vertical.in_memory import agree_plan
-from dpzv.vertical.inputs import InMemoryInputs
+from dpzv.vertical.inputs import InMemoryInputs, open_client
 from dpzv.vertical.open.client import OpenClient
 from dpzv.vertical.open.server import OpenServer
 from dpzv.vertical.open.spec import OpenServerSpec
@@ -189,9 +189,9 @@ class AuditRunner:
 
     def _client(self, config: Config, name: str, stack: ExitStack) -> Client:
         folder = stack.enter_context(Folder(self._scratch, name, resume=False))
+        # A file is read once. A backbone is loaded anew, since training changes it.
+        if not config.has_backbone and name not in self._datasets:
+            self._datasets[name] = open_client(config, name, InMemoryInputs())
         dataset = self._datasets.get(name)
         client = Client(config, name, folder, InMemoryInputs(), True, dataset=dataset)
-        # A file is read once. A backbone is loaded anew, since training changes it.
-        if not config.has_backbone:
-            self._datasets[name] = client.dataset
         return stack.enter_context(client)

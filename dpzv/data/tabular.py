@@ -90,6 +90,10 @@ class TableDataset(PartyDataset):
         read = [notice for part in self.parts for notice in part.notices]
         return read + self._dropped + self._unusual
 
+    def release(self) -> None:
+        for part in self.parts:
+            part.release()
+
     def fit(self, rows: Rows) -> Preprocessing:
         binned = len(rows) >= _FEWEST_BINNED_ROWS and len(self._features) <= _MOST_BINNED_COLUMNS
         bins = _BINS if binned else 0

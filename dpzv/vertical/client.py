@@ -10,6 +10,7 @@ from dpzv.data.dataset import PartyDataset, Rows
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.runs.directory import DONE_FILE, ROWS_FILE, CheckpointStore, Folder, PartyFiles
+from dpzv.runs.process import return_free_memory
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.usage import party_device
 from dpzv.transport import messages
@@ -44,6 +45,7 @@ class Client:
         self._log = logging.getLogger(f"dpzv.{name}")
         record = folder and folder.record(lasting_settings(config, name))
         party_device(config, name)  # a missing GPU shows before the data is read
+        self._shared = dataset is not None  # then the caller may read it again
         self.dataset = dataset or open_client(config, name, supplied, dry=folder is None)
         self.side = client_side(config.protocol)(config, self.dataset, supplied, local, report)
         if folder and record:
@@ -115,7 +117,7 @@ class Client:
         )
         if self._folder is not None:
             record = self.side.new_record(manifest, matrix)
-            dataset.release()
+            self._release()
             with self._folder.starting(lasting_settings(self._config, self.name), record):
                 self._folder.write_json(ROWS_FILE, {"keys": keys})
                 self.side.open(record, matrix, CheckpointStore(self._folder), new=True)
@@ -124,11 +126,17 @@ class Client:
     def _resume(self, folder: Folder, record: Mapping[str, Any]) -> None:
         manifest = read_manifest(record)
         matrix = self.dataset.encode(manifest.preprocessing, _rows(folder, manifest, self.dataset))
-        self.dataset.release()
+        self._release()
         self.side.open(record, matrix, CheckpointStore(folder), new=False)
         self.manifest = manifest
         if self.done:
             _require_encoder(folder)
+
+    def _release(self) -> None:
+        """The rows are encoded, and the file's cells take more memory than they do."""
+        if not self._shared:
+            self.dataset.release()
+            return_free_memory()
 
 
 def read_manifest(record: Mapping[str, Any]) -> ClientManifest:

@@ -19,6 +19,7 @@ from dpzv.privacy.releases import Releases
 from dpzv.runs.budget import require_room
 from dpzv.runs.directory import RESULT_FILE, ROWS_FILE, CheckpointStore, Folder
 from dpzv.runs.lifecycle import Run
+from dpzv.runs.process import return_free_memory
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.results import VerticalResult
 from dpzv.transport.codec import Traffic
@@ -167,6 +168,8 @@ class Server(Planner):
         self._open(spec, rows, head)
 
     def _open(self, spec: ServerSpec, rows: AlignedRows, head: nn.Module) -> ServerSide:
+        self.dataset.release()
+        return_free_memory()
         self.run, self._started = spec.terms.run, time.monotonic()
         self.releases = self._run.open(self.run, spec.terms.privacy)
         self.side = self._side_type(self._config, spec, rows, head, self.releases)

@@ -70,6 +70,10 @@ class Table:
         self._chunks = dict(zip(grid.names, grid.columns, strict=True))
         self._by_key = {name_key(name): name for name in grid.names}
 
+    def release(self) -> None:
+        """Free the cells. The IDs, the names and the notices stay."""
+        self._chunks = {}
+
     def find(self, name: str) -> str | None:
         """The column that matches `name`, ignoring case and spaces."""
         return self._by_key.get(name_key(name))
