@@ -19,7 +19,7 @@ import dpzv
 from dpzv.config import parse_settings
 from dpzv.privacy import accounting
 from dpzv.vertical import backbones, datasets
-from dpzv.vertical.server import ServerRun
+from dpzv.vertical.server import Server
 
 FOUND = Path(__file__).with_suffix(".json")
 SEEDS = (0, 1, 2)
@@ -102,7 +102,7 @@ if __name__ == "__main__":
             (accounting, "epsilon", lambda *arguments: repr(arguments)),
         ):
             stack.enter_context(mock.patch.object(module, name, once(getattr(module, name), key)))
-        stack.enter_context(mock.patch.object(ServerRun, "_progress"))
+        stack.enter_context(mock.patch.object(Server, "_show"))
         for epsilon in options.epsilons:
             for method in options.methods:
                 chosen = {"method": method, "privacy.epsilon": epsilon}

@@ -19,10 +19,10 @@ from dpzv.config import SERVER, load_config
 from dpzv.privacy import accounting
 from dpzv.privacy.plan import Event
 from dpzv.report.terminal import say_table
-from dpzv.vertical.client import make_client
-from dpzv.vertical.inputs import InMemoryInputs
-from dpzv.vertical.open.client import ClientManifest
-from dpzv.vertical.open.encoder import initialise
+from dpzv.vertical.client import read_manifest
+from dpzv.vertical.inputs import InMemoryInputs, open_client
+from dpzv.vertical.open.client import Training
+from dpzv.vertical.open.encoder import encoder_spec, initialise
 from simulations.federation import Processes, local_scores, score, spread, workspace, write_tables
 
 # CRC-32 of the rest, stream, index, number of float32 values.
@@ -64,14 +64,16 @@ def read_releases(folder, streams):
 
 def rebuild_encoder(config, folder, replies):
     """The weights that the start, the secret seed and each logged reply, applied once, give."""
-    enrolment = ClientManifest.model_validate(
-        storage.read_checked_json(folder / "run.json")["enrolment"]
-    )
-    client = make_client(load_config(config), folder.name, InMemoryInputs(), False, None)
-    training = client.resume(enrolment, storage.read_checked_json(folder / "rows.json")["keys"])
-    rows = training.features[: enrolment.terms.counts.train].cpu().numpy()
-    initialise(training.encoder, rows, False, enrolment.terms.start_gain)
-    for step in range(enrolment.terms.plan.schedule.steps):
+    loaded, supplied = load_config(config), InMemoryInputs()
+    manifest = read_manifest(storage.read_checked_json(folder / "run.json"))
+    dataset = open_client(loaded, folder.name, supplied)
+    rows = dataset.locate(storage.read_checked_json(folder / "rows.json")["keys"])
+    matrix, terms = dataset.encode(manifest.preprocessing, rows), manifest.terms
+    encoder = encoder_spec(loaded, supplied, dataset).build(matrix.shape[1])[0]
+    initialise(encoder, matrix[: terms.counts.train], False, terms.start_gain)
+    features = torch.from_numpy(matrix)
+    training = Training(folder.name, manifest, encoder, features, loaded.train.smoothing)
+    for step in range(terms.plan.schedule.steps):
         reply = torch.tensor(np.frombuffer(replies[step], "<f4")) if step in replies else None
         training.advance(training.inputs(), reply)
     return training.encoder.state_dict()

@@ -68,7 +68,8 @@ def local_scores(config, folder, runs, method="dpzv"):
     settings = {"network.transport": "memory", "method": method}
     settings |= {f"clients.{name}.delay": 0.0 for name in load_config(config).client_names}
     loaded = load_config(config, settings)
-    return [score(simulate(loaded, folder / f"local-{method}-{run}")) for run in range(runs)]
+    outs = (folder / f"local-{method}-{run}" for run in range(runs))
+    return [score(simulate(loaded, out).as_dict()) for out in outs]
 
 
 def spread(scores):

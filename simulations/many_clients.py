@@ -25,13 +25,13 @@ def run_many(folder, clients, rows, steps, threads=False):
             parties.start(party, *plain)
         loaded = load_config(config, {"data.matching": "plain", "network.timeout": 120})
 
-        def wait_for_clients(name):
+        def take_part(name):
             identity = Identity.load(folder / "certs" / name, name)
             endpoint = Endpoint(Address.parse(parties.address), identity)
             join(loaded, name, parties.out(name), endpoint, resume=False)
 
         parties.until(lambda: "listening on" in parties.log(SERVER), 600)
-        list(pool.map(wait_for_clients, names if threads else []))
+        list(pool.map(take_part, names if threads else []))
         return parties.result(1800)
 
 

@@ -43,7 +43,7 @@ class Strips(nn.Module):
 
 
 def strip(inputs, width):
-    """A user's module to the runtime, like `Strips`, so that both get the same start and rate."""
+    """A user's module to dpzv, like `Strips`, so that both get the same start and rate."""
     return nn.Sequential(LinearEncoder(inputs, width))
 
 
@@ -51,12 +51,10 @@ def curve(settings, modules, seed):
     """The private head's validation loss and accuracy at each evaluation, and the staleness."""
     config = load_config(CONFIG, SETTINGS | settings | {"seed": seed})
     with tempfile.TemporaryDirectory() as out:
-        with open_parties(config, Path(out), supplied=InMemoryInputs(modules=modules)) as (
-            run,
-            clients,
-        ):
-            exchange(run, clients, run.traffic, greedy=True)
-            staleness = run.finish()["staleness"]
+        supplied = InMemoryInputs(modules=modules)
+        with open_parties(config, Path(out), supplied=supplied) as (server, clients):
+            exchange(server, clients, server.traffic, greedy=True)
+            staleness = server.finish().staleness
         rows = map(json.loads, Path(out, "server", "metrics.jsonl").read_text().splitlines())
     return [row for row in rows if row["kind"] == "evaluation"], staleness
 
@@ -87,7 +85,7 @@ def main(bounds, out):
         table.append(
             [
                 name,
-                f"{staleness['mean']:.1f}",
+                f"{staleness.mean:.1f}",
                 f"{middle:.3f}",
                 f"{losses[-1]:.3f}",
                 f"{accuracy:.1%}",

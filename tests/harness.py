@@ -10,6 +10,7 @@ from federations import CONFIG, make_frames
 
 from dpzv.config import build_config
 from dpzv.privacy.schedule import fingerprint
+from dpzv.storage import read_tensors
 from dpzv.transport.codec import Traffic
 from dpzv.transport.memory import exchange
 from dpzv.transport.messages import Message
@@ -31,18 +32,19 @@ class Rig(ExitStack):
         supplied = InMemoryInputs({"server": server, **clients}, modules or {})
         self.config = config = build_config(tomllib.loads(CONFIG), settings)
         self.transcript, self.tamper = [], lambda client, message: message
-        self.run, clients = self.enter_context(open_parties(config, out, resume, supplied=supplied))
+        parties = open_parties(config, out, resume, supplied=supplied)
+        self.server, clients = self.enter_context(parties)
         self.clients = {client.name: client for client in clients}
 
     @property
-    def trainer(self):
-        return self.run.server.trainer
+    def side(self):
+        return self.server.side
 
     def limit(self, client, kind):
-        return self.run.limit(client, kind)
+        return self.server.limit(client, kind)
 
     def handle(self, client, message):
-        answer = self.run.handle(client, self.tamper(client, message))
+        answer = self.server.handle(client, self.tamper(client, message))
         if answer is not None:
             self.transcript.append((client, message, answer))
         return answer
@@ -54,7 +56,7 @@ class Rig(ExitStack):
     def finish(self):
         """The result, without the time that a real refit head would take."""
         with mock.patch("dpzv.vertical.result.fit_refit", no_refit):
-            return self.run.finish()
+            return self.server.finish().as_dict()
 
     def until(self, step, kind="step"):
         """Stop as the first client asks for this step, before the server sees it."""
@@ -74,7 +76,7 @@ class Rig(ExitStack):
 
     def request(self, client, step, **tensors):
         """A well-formed step with random contents, except for `tensors`."""
-        terms, offer = self.trainer.terms, self.run.server.setup.offers[client]
+        terms, offer = self.side.terms, self.server.spec.offers[client]
         batch, random = terms.plan.schedule.batch(step), torch.Generator().manual_seed(step)
         shapes = {
             "embeddings": (len(batch), offer.width),
@@ -89,6 +91,11 @@ class Rig(ExitStack):
             for name, request, answer in self.transcript
             if (name, request.kind) == (client, "step")
         }
+
+
+def stored_tensors(path):
+    """A file's tensors as bytes, without the name of the run that owns it."""
+    return {name: tensor.numpy().tobytes() for name, tensor in read_tensors(path)[0].items()}
 
 
 def changed(message, **tensors):

@@ -11,8 +11,8 @@ from dpzv.config import SERVER, load_config
 from dpzv.runs.process import Interrupted
 from dpzv.transport.channel import Address
 from dpzv.vertical import deployment
-from dpzv.vertical.client import ClientRun
 from dpzv.vertical.deployment import Endpoint
+from dpzv.vertical.open.client import OpenClient
 from simulations.federation import LOOPBACK, free_port
 
 DEADLINE = 120
@@ -50,15 +50,15 @@ def finish(*futures):
 
 def die_after(monkeypatch, client, steps):
     """End a client's thread as SIGTERM would, once, when it has applied that many steps."""
-    stepped, doomed = ClientRun.stepped, [(client, steps)]
+    exchange, doomed = OpenClient._exchange, [(client, steps)]
 
-    def step_and_die(run, training, reply):
-        stepped(run, training, reply)
-        if (run.client.name, training.step) in doomed:
+    def die_before_the_next(side, *arguments):
+        if (side.name, side.training.step) in doomed:
             doomed.clear()
             raise Interrupted("SIGTERM")
+        return exchange(side, *arguments)
 
-    monkeypatch.setattr(ClientRun, "stepped", step_and_die)
+    monkeypatch.setattr(OpenClient, "_exchange", die_before_the_next)
 
 
 class Threads:
@@ -80,7 +80,7 @@ class Threads:
 
     def serve(self, settings=None, resume=False):
         config, out = self.config(settings), self.out(SERVER)
-        return background(deployment.serve, config, out, self.endpoint, resume)
+        return background(lambda: deployment.serve(config, out, self.endpoint, resume).as_dict())
 
     def join(self, name, settings=None, resume=False, endpoint=None):
         config, out = self.config(settings), self.out(name)

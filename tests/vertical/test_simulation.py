@@ -16,6 +16,8 @@ from safetensors.torch import load_file
 
 from dpzv.config import load_config
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def training(federation, out):

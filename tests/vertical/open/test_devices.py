@@ -11,11 +11,10 @@ from dpzv.config.methods import OPEN_METHODS
 from dpzv.models.encoders import ENCODERS
 from dpzv.models.heads import NetworkHead
 from dpzv.models.refit import apply_in_chunks
-from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.schedule import fingerprint
 from dpzv.transport.messages import Message
 from dpzv.vertical.open.client import Training
-from dpzv.vertical.open.server import Trainer
+from dpzv.vertical.open.server import OpenServer
 from dpzv.zeroth import directions
 
 CUDA = torch.device("cuda:0")
@@ -42,8 +41,9 @@ def fake_cuda():
         with FakeTensorMode(allow_non_fake_inputs=True), torch.no_grad():
             yield
     finally:
-        directions._byte_table.cache_clear()
-        directions._turns.cache_clear()
+        for function in vars(directions).values():
+            if hasattr(function, "cache_clear"):
+                function.cache_clear()
 
 
 def on_gpu(make, *arguments):
@@ -61,30 +61,35 @@ def test_fake_tensors_catch_a_stray_cpu_tensor():
     [{}, {"model.encoder": "mlp"}, {"method": "zoo-vfl"}, {"method": "vafl"}, {"method": "czofo"}],
     ids=str,
 )
-def test_client_and_server_steps_stay_on_the_device(tmp_path, settings):
+def test_client_and_server_steps_stay_on_the_device(tmp_path, monkeypatch, settings):
     settings = settings | {"server.class_weights.yes": 2.0, "head.batch_size": 100}
     with Rig(tmp_path, settings).until(0) as rig:
-        setup, enrolment = rig.run.server.setup, rig.clients["bank"].enrolment
+        spec, rows, manifest = (
+            rig.server.spec,
+            rig.server.aligned,
+            rig.clients["bank"].side.training.manifest,
+        )
+    monkeypatch.setattr(OpenServer, "device", staticmethod(lambda config: CUDA))
     with fake_cuda():
-        own, targets = torch.zeros(600, 0, device=CUDA), torch.zeros(600, device=CUDA).long()
-        head, random = on_gpu(NetworkHead, 4, 2, 3), SecretRandom()
-        trainer = Trainer(setup, own, targets, head, Unlogged(), random, 8, lambda **_: None)
+        head = on_gpu(NetworkHead, 4, 2, 3)
+        head.to = lambda device: head  # it is there, and fake weights cannot be swapped
+        server = OpenServer(rig.config, spec, rows, head, Unlogged())
         encoder = on_gpu(ENCODERS[rig.config.model.encoder], 4, 2)
-        training = Training("bank", enrolment, encoder, torch.zeros(600, 4, device=CUDA), 1e-3)
-        for name in trainer.seats:
+        training = Training("bank", manifest, encoder, torch.zeros(600, 4, device=CUDA), 1e-3)
+        for name in server.clients:
             embeddings = apply_in_chunks(encoder, training.features[:420]).cpu()
-            trainer.handle(name, Message("fill", tensors={"embeddings": embeddings}))
+            server.handle(name, Message("fill", tensors={"embeddings": embeddings}))
         for step in range(2):
             inputs = training.inputs()
             upload = zip(
                 ("embeddings", "differences"), training.learner.upload(step, inputs), strict=True
             )
             tensors = {name: tensor.cpu() for name, tensor in upload if tensor is not None}
-            fields = {"batch": fingerprint(trainer.plan.schedule.batch(step))}
-            reply = trainer.handle("bank", Message("step", step, fields, tensors)).tensors["reply"]
+            fields = {"batch": fingerprint(server.plan.schedule.batch(step))}
+            reply = server.handle("bank", Message("step", step, fields, tensors)).tensors["reply"]
             # A backward pass needs a real CUDA context, so first-order clients stop at the reply.
-            training.advance(inputs, None if training.method.backpropagates else reply)
-        assert trainer.head_training.step > 0
+            training.advance(inputs, None if rig.config.method in ("vafl", "czofo") else reply)
+        assert server.head_training.step > 0
         assert {w.device for w in (*encoder.parameters(), *head.parameters())} == {CUDA}
 
 
@@ -95,7 +100,7 @@ def test_a_gpu_run_agrees_with_the_cpu(tmp_path, method):
     for device in "cpu", "cuda:0":
         settings = {"method": method, "device": device, "privacy.insecure_noise_seed": 0}
         with Rig(tmp_path / device, settings) as rig:
-            results[device] = rig.talk().run.finish()
+            results[device] = rig.talk().server.finish().as_dict()
         assert {party["device"] for party in results[device]["parties"].values()} == {device}
     for head in "test", "test_refit":
         assert results["cuda:0"][head]["auc"] == pytest.approx(

@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 import torch
 from federations import make_frames
-from harness import Rig, changed
+from harness import Rig, changed, stored_tensors
 from torch import nn
 
 from dpzv.errors import InputError
+from dpzv.privacy.mechanisms import GaussianMechanism
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.transport.messages import Message, ProtocolError
 from dpzv.vertical.open.cache import BOUND
+from simulations.crashes import read_releases
 
 GAUSSIAN_METHODS = ["dpzv", "split", "vafl", "zoo-vfl", "czofo"]
 SEEDED = {"privacy.insecure_noise_seed": 1}
@@ -31,13 +33,13 @@ def silent(monkeypatch):
 def randomise_head(rig):
     """A head with large weights, so that rows reach the clip norm."""
     random = torch.Generator().manual_seed(0)
-    for weight in rig.trainer.head.parameters():
+    for weight in rig.side.head.parameters():
         weight.data.copy_(3 * torch.randn(weight.shape, generator=random))
-    rig.trainer.head_training.step = rig.trainer.plan.head_steps
+    rig.side.head_training.step = rig.side.plan.head_steps
 
 
 def flip(rig, row):
-    rig.trainer.targets[row] = 1 - rig.trainer.targets[row]
+    rig.side.targets[row] = 1 - rig.side.targets[row]
 
 
 def answer(rig, client, request):
@@ -57,7 +59,7 @@ def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, met
         with Rig(tmp_path / str(neighbour), settings).until(0) as rig:
             randomise_head(rig)
             if neighbour:
-                flip(rig, rig.trainer.plan.schedule.batch(0)[3])
+                flip(rig, rig.side.plan.schedule.batch(0)[3])
             request = rig.request("bank", 0)
             if "differences" in request.tensors:
                 request = changed(request, differences=scale * request.tensors["differences"])
@@ -69,8 +71,8 @@ def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, met
 def test_replies_carry_the_noise_that_the_result_reports(tmp_path, method):
     settings = {"method": method, "train.directions": 2000, "privacy.epsilon": 0.01} | SEEDED
     with Rig(tmp_path, settings | {"train.batch_size": 420}).until(0) as rig:
-        rig.trainer.head_training.step = rig.trainer.plan.head_steps  # a head of zeros: no signal
-        noise, plan = answer(rig, "bank", rig.request("bank", 0)), rig.trainer.plan
+        rig.side.head_training.step = rig.side.plan.head_steps  # a head of zeros: no signal
+        noise, plan = answer(rig, "bank", rig.request("bank", 0)), rig.side.plan
     expected = plan.privacy.events()[0].noise_multiplier * plan.replies.clip
     assert noise.std() == pytest.approx(expected, rel=0.07)
 
@@ -81,11 +83,11 @@ def test_one_row_moves_a_head_step_by_at_most_twice_the_clip(tmp_path, silent, m
     settings = {"method": method, "head.clip": 0.01, "head.hidden": 4}
     with Rig(tmp_path, settings, modules={"server": head} if head else {}).until(0) as rig:
         randomise_head(rig)
-        trainer = rig.trainer
-        before = trainer.head_training.noisy_sum(trainer.cache.values, trainer.targets)
+        server = rig.side
+        before = server.head_training.noisy_sum(server.cache.values, server.targets)
         flip(rig, 5)
-        trainer.cache.values[5] *= 30
-        after = trainer.head_training.noisy_sum(trainer.cache.values, trainer.targets)
+        server.cache.values[5] *= 30
+        after = server.head_training.noisy_sum(server.cache.values, server.targets)
     assert 0 < (before - after).norm() <= 0.02 * 1.02
 
 
@@ -94,16 +96,14 @@ def test_the_head_trains_on_secret_padded_samples_with_the_planned_noise(tmp_pat
     samples = []
     for attempt in "ab":
         with Rig(tmp_path / attempt, settings).until(0) as rig:
-            training, seen = rig.trainer.head_training, []
+            training, seen = rig.side.head_training, []
             real = training.gradients.by_weights
             monkeypatch.setattr(
                 training.gradients, "by_weights", lambda *a, s=seen, r=real: s.append(a[2]) or r(*a)
             )
-            sums = [
-                training.noisy_sum(rig.trainer.cache.values, rig.trainer.targets) for _ in range(20)
-            ]
-            assert torch.cat(sums).std() == pytest.approx(rig.trainer.plan.head.std, rel=0.03)
-            assert rig.trainer.plan.privacy.events()[1].sample_rate == 0.1
+            sums = [training.noisy_sum(rig.side.cache.values, rig.side.targets) for _ in range(20)]
+            assert torch.cat(sums).std() == pytest.approx(rig.side.plan.head.std, rel=0.03)
+            assert rig.side.plan.privacy.events()[1].sample_rate == 0.1
             samples.append([int(mask.sum()) for mask in seen])
             assert len({len(mask) for mask in seen}) == 1
     assert samples[0] != samples[1]
@@ -114,7 +114,7 @@ def test_the_head_trains_on_secret_padded_samples_with_the_planned_noise(tmp_pat
 def test_reported_epsilon_covers_every_release_that_was_made(tmp_path, method):
     with Rig(tmp_path, {"method": method, "train.epochs": 1.5, "head.batch_size": 100}) as rig:
         result = rig.talk().finish()
-        schedule, privacy = rig.trainer.plan.schedule, result["privacy"]
+        schedule, privacy = rig.side.plan.schedule, result["privacy"]
     uses = Counter(
         row for name in rig.clients for s in rig.replies(name) for row in schedule.batch(s)
     )
@@ -136,13 +136,13 @@ def test_reported_epsilon_covers_every_release_that_was_made(tmp_path, method):
 
 def test_a_repeated_step_gets_the_logged_reply_and_changes_nothing(tmp_path):
     with Rig(tmp_path).until(3) as rig:
-        cache, charged = rig.trainer.cache.values.clone(), rig.trainer.releases.charged
+        cache, charged = rig.side.cache.values.clone(), rig.side.releases.charged
         first = rig.replies("bank")[2]
         for request in rig.request("bank", 2), Message("step", 2):
             assert torch.equal(rig.handle("bank", request).tensors["reply"], first)
         rig.handle("bank", Message("fill", tensors={"embeddings": torch.ones(420, 2)}))
-        assert torch.equal(rig.trainer.cache.values, cache)
-        assert rig.trainer.releases.charged == charged
+        assert torch.equal(rig.side.cache.values, cache)
+        assert rig.side.releases.charged == charged
 
 
 @pytest.mark.parametrize(
@@ -165,11 +165,11 @@ def test_a_repeated_step_gets_the_logged_reply_and_changes_nothing(tmp_path):
 )
 def test_a_message_outside_the_plan_is_refused_and_the_run_goes_on(tmp_path, forge):
     with Rig(tmp_path).until(3) as rig:
-        cache, charged = rig.trainer.cache.values.clone(), rig.trainer.releases.charged
+        cache, charged = rig.side.cache.values.clone(), rig.side.releases.charged
         with pytest.raises(ProtocolError):
             rig.handle("bank", forge(rig))
-        assert torch.equal(rig.trainer.cache.values, cache)
-        assert rig.trainer.releases.charged == charged
+        assert torch.equal(rig.side.cache.values, cache)
+        assert rig.side.releases.charged == charged
         assert list(rig.talk().replies("bank")) == list(range(16))
 
 
@@ -200,9 +200,9 @@ def test_a_wild_client_corrupts_nothing(tmp_path, wild):
 
     with Rig(tmp_path) as rig:
         rig.tamper = spoil
-        result = rig.talk().run.finish()
-        assert rig.trainer.cache.values.abs().max() <= BOUND
-        assert all(weight.isfinite().all() for weight in rig.trainer.head.parameters())
+        result = rig.talk().server.finish().as_dict()
+        assert rig.side.cache.values.abs().max() <= BOUND
+        assert all(weight.isfinite().all() for weight in rig.side.head.parameters())
     assert all(
         reply.isfinite().all() for name in rig.clients for reply in rig.replies(name).values()
     )
@@ -229,18 +229,17 @@ def test_labels_reach_clients_through_the_replies_alone(tmp_path):
 
 def test_without_its_sums_a_run_is_the_same_for_any_labels(tmp_path, monkeypatch):
     """So nothing else, such as a prior, a scale or an early stop, is fitted on labels."""
-    from dpzv.privacy.mechanisms import GaussianMechanism
-
-    blur = GaussianMechanism._add_noise
-    monkeypatch.setattr(GaussianMechanism, "_add_noise", lambda self, exact: blur(self, 0 * exact))
+    add = GaussianMechanism._add_noise
+    monkeypatch.setattr(GaussianMechanism, "_add_noise", lambda self, exact: add(self, 0 * exact))
     stored = []
     for labels in [0.1, 0.9] * 300, [0.3] * 599 + [1.0]:
         server, clients = make_frames()
         out, settings = tmp_path / str(len(stored)), SEEDED | {"server.label_range": [0, 1]}
         with Rig(out, settings, (server.assign(y=labels), clients)) as rig:
             rig.talk().finish()
-        files = "bank/encoder.safetensors", "server/head.safetensors", "server/releases.log"
-        stored.append([(out / name).read_bytes() for name in files])
+        files = "bank/encoder.safetensors", "server/head.safetensors"
+        logged = read_releases(out / "server", [*rig.clients, "@head"])
+        stored.append([logged, *(stored_tensors(out / name) for name in files)])
     assert stored[0] == stored[1]
 
 
@@ -248,7 +247,7 @@ def test_noise_never_comes_from_the_seed(tmp_path):
     def run(name, settings):
         with Rig(tmp_path / name, settings) as rig:
             privacy = rig.talk().finish()["privacy"]
-        return privacy, (tmp_path / name / "bank" / "encoder.safetensors").read_bytes()
+        return privacy, stored_tensors(tmp_path / name / "bank" / "encoder.safetensors")
 
     assert run("a", {})[1] != run("b", {})[1]
     (privacy, weights), (_, again) = run("c", SEEDED), run("d", SEEDED)
@@ -260,12 +259,12 @@ def test_noise_never_comes_from_the_seed(tmp_path):
 def test_a_resumed_server_never_computes_a_reserved_step_again(tmp_path):
     settings = {"train.epochs": 125, "train.evaluations": 0}  # 1,000 steps, in blocks of 5
     with Rig(tmp_path, settings).until(7) as rig:
-        seen, head = rig.replies("bank"), [w.clone() for w in rig.trainer.head.parameters()]
-        head_step = rig.trainer.head_training.step
+        seen, head = rig.replies("bank"), [w.clone() for w in rig.side.head.parameters()]
+        head_step = rig.side.head_training.step
     with Rig(tmp_path, settings, resume=True) as rig:
-        trainer = rig.trainer
-        trainer.head_training.train_until(head_step, trainer.cache.values, trainer.targets)
-        assert all(map(torch.equal, head, trainer.head.parameters()))
+        server = rig.side
+        server.head_training.train_until(head_step, server.cache.values, server.targets)
+        assert all(map(torch.equal, head, server.head.parameters()))
         rig.until(12)
         assert [rig.replies("bank")[step] for step in (7, 8, 9)] == [None] * 3
         assert torch.equal(rig.handle("bank", rig.request("bank", 6)).tensors["reply"], seen[6])
@@ -314,7 +313,7 @@ def test_with_stated_columns_one_row_changes_only_its_own_embedding(tmp_path):
         clients["bank"].loc[:0, "x0"] = value
         settings = STATED | {"data.test_fraction": 0.0, "data.validation_fraction": 0.0}
         with Rig(tmp_path / str(value), settings, (server, clients)).until(0) as rig:
-            fills.append(rig.trainer.cache.values)
+            fills.append(rig.side.cache.values)
     assert (fills[0] != fills[1]).any(1).sum() == 1
 
 

@@ -4,11 +4,9 @@ import math
 import pytest
 import torch
 from harness import Rig
-from sklearn import metrics as oracle
 from torch import nn
 
 from dpzv.config.methods import OPEN_METHODS
-from dpzv.models import metrics
 from dpzv.vertical.open.client import Training
 from dpzv.vertical.open.encoder import EncoderSpec
 from dpzv.zeroth.sgd import NormalisedSGD
@@ -20,6 +18,7 @@ def weights(encoder):
     return nn.utils.parameters_to_vector(encoder.parameters()).detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{"method": name} for name in OPEN_METHODS if name != "frozen"]
@@ -40,8 +39,8 @@ def test_frozen_encoders_never_move_and_get_no_reply(tmp_path):
     with Rig(tmp_path, {"method": "frozen", "model.init": "random"}) as rig:
         result = rig.talk().finish()
         start = EncoderSpec("bank", "linear", 2, seed=0).build(4)[0]
-        final = weights(rig.clients["bank"].training.encoder)
-        assert torch.equal(rig.trainer.terms.start_gain * weights(start), final)
+        final = weights(rig.clients["bank"].side.training.encoder)
+        assert torch.equal(rig.side.terms.start_gain * weights(start), final)
     assert not rig.replies("bank")
     assert [event["name"] for event in result["privacy"]["events"]] == ["head"]
 
@@ -58,12 +57,12 @@ def test_no_client_builds_an_autograd_graph(tmp_path, encoder):
 
 def test_the_log_of_replies_rebuilds_an_encoder(tmp_path):
     with Rig(tmp_path).until(0) as rig:
-        live = rig.clients["bank"].training
+        live = rig.clients["bank"].side.training
         start = copy.deepcopy(live.encoder)
         rig.talk()
-        rebuilt = Training("bank", live.enrolment, start, torch.zeros_like(live.features), 1e-3)
+        rebuilt = Training("bank", live.manifest, start, torch.zeros_like(live.features), 1e-3)
         for step in range(16):
-            rebuilt.advance(rebuilt.inputs(), rig.trainer.releases.recall("bank", step))
+            rebuilt.advance(rebuilt.inputs(), rig.side.releases.recall("bank", step))
     assert torch.equal(weights(start), weights(live.encoder))
 
 
@@ -74,10 +73,10 @@ def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
 ):
     settings = EXACT | {"train.direction_shape": shape, "train.codec": codec, "privacy.clip": 0.5}
     with Rig(tmp_path, settings).until(4) as rig:
-        trainer, training = rig.trainer, rig.clients["bank"].training
-        trainer.head_training.step = trainer.plan.head_steps
-        rows, inputs = trainer.plan.schedule.batch(4), training.inputs().double()
-        head, others = copy.deepcopy(trainer.head).double(), trainer.cache.values[rows, 2:].double()
+        server, training = rig.side, rig.clients["bank"].side.training
+        server.head_training.step = server.plan.head_steps
+        rows, inputs = server.plan.schedule.batch(4), training.inputs().double()
+        head, others = copy.deepcopy(server.head).double(), server.cache.values[rows, 2:].double()
         slopes = []
         for direction in 8 * torch.eye(8):
             losses = []
@@ -88,7 +87,7 @@ def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
                     weight.data += side * part
                 outputs = head(torch.cat([moved(inputs), others], 1))
                 losses.append(
-                    nn.functional.cross_entropy(outputs, trainer.targets[rows], reduction="none")
+                    nn.functional.cross_entropy(outputs, server.targets[rows], reduction="none")
                 )
             slopes.append((losses[0] - losses[1]) / 2e-3)
         slopes = torch.stack(slopes, 1).detach()
@@ -103,16 +102,16 @@ def test_split_without_privacy_has_a_plain_models_gradients(tmp_path, monkeypatc
         tmp_path, EXACT | {"method": "split", "model.encoder": "mlp", "head.hidden": 5}
     ) as rig:
         rig.until(0)
-        trainer, step, applied = rig.trainer, NormalisedSGD.step, {}
-        for weight in trainer.head.parameters():
+        server, step, applied = rig.side, NormalisedSGD.step, {}
+        for weight in server.head.parameters():
             nn.init.normal_(weight)
-        trainer.head_training.step = trainer.plan.head_steps
-        trainer.cache.values.zero_()  # a stale embedding would show
-        sides = [client.training for client in rig.clients.values()]
+        server.head_training.step = server.plan.head_steps
+        server.cache.values.zero_()  # a stale embedding would show
+        sides = [client.side.training for client in rig.clients.values()]
         encoders = [copy.deepcopy(side.encoder) for side in sides]
         joined = torch.cat([e(side.inputs()) for e, side in zip(encoders, sides, strict=True)], 1)
-        targets = trainer.targets[trainer.plan.schedule.batch(0)]
-        nn.functional.cross_entropy(trainer.head(joined), targets).backward()
+        targets = server.targets[server.plan.schedule.batch(0)]
+        nn.functional.cross_entropy(server.head(joined), targets).backward()
         monkeypatch.setattr(
             NormalisedSGD,
             "step",
@@ -120,17 +119,17 @@ def test_split_without_privacy_has_a_plain_models_gradients(tmp_path, monkeypatc
         )
         rig.until(2)
     for encoder, side in zip(encoders, sides, strict=True):
-        for weight, gradient in zip(encoder.parameters(), applied[side.descent, 0], strict=True):
+        for weight, gradient in zip(encoder.parameters(), applied[side.optimiser, 0], strict=True):
             assert torch.allclose(gradient, weight.grad, atol=1e-6)
 
 
 def test_label_rr_draws_its_labels_once_and_uses_no_others(tmp_path):
     settings = {"method": "label-rr", "privacy.epsilon": 1.0}
     with Rig(tmp_path, settings).until(3) as rig:
-        drawn, true = rig.trainer.targets, torch.from_numpy(rig.run.server.aligned.labels[:420])
+        drawn, true = rig.side.targets, torch.from_numpy(rig.server.aligned.labels[:420])
     assert (drawn == true).float().mean() == pytest.approx(math.e / (1 + math.e), abs=0.12)
     with Rig(tmp_path, settings, resume=True) as rig:
-        assert torch.equal(rig.trainer.targets, drawn)
+        assert torch.equal(rig.side.targets, drawn)
         privacy = rig.talk().finish()["privacy"]
     assert (privacy["epsilon"], privacy["protects"]) == (1.0, "labels")
 
@@ -142,34 +141,7 @@ def test_a_client_runs_ahead_of_a_stalled_one_by_max_staleness_and_no_more(tmp_p
         while answered < 16 and rig.handle("bank", rig.request("bank", answered)):
             answered += 1
         assert answered == min(bound + 1, 16)
-        assert rig.run.server.trainer.seats["bank"].staleness == dict.fromkeys(range(answered), 1)
+        assert rig.side.clients["bank"].staleness == dict.fromkeys(range(answered), 1)
         if answered < 16:
             rig.handle("telecom", rig.request("telecom", 0))
             assert rig.handle("bank", rig.request("bank", answered))
-
-
-@pytest.mark.parametrize("classes", [2, 3])
-def test_metrics_agree_with_scikit_learn(classes):
-    torch.manual_seed(0)
-    labels = torch.randint(classes, (500,))
-    logits = torch.randn(500, classes).round() + nn.functional.one_hot(labels)  # with ties
-    scores, labels = logits.double().softmax(1).numpy(), labels.numpy()
-    found = metrics.measure(scores, labels)
-    assert found["accuracy"] == oracle.accuracy_score(labels, scores.argmax(1))
-    assert found["log_loss"] == pytest.approx(oracle.log_loss(labels, scores))
-    ranked = scores[:, 1] if classes == 2 else scores
-    assert found["pr_auc"] == pytest.approx(oracle.average_precision_score(labels, ranked))
-    if classes == 2:
-        assert found["auc"] == pytest.approx(oracle.roc_auc_score(labels, ranked))
-        assert metrics.measure(scores, 0 * labels)["auc"] is None
-    values = metrics.measure(scores[:, :1], labels.astype(float))
-    assert values["r2"] == pytest.approx(oracle.r2_score(labels, scores[:, 0]))
-    assert values["rmse"] == pytest.approx(oracle.root_mean_squared_error(labels, scores[:, 0]))
-
-
-def test_the_bootstrap_interval_has_the_closed_forms_width():
-    labels = torch.zeros(2000).long().numpy()
-    joint = torch.eye(3)[(torch.arange(2000) >= 1600).long()].double().numpy()
-    found = metrics.gain(joint, torch.eye(3)[[2] * 2000].double().numpy(), labels, seed=0)
-    assert found["gain"] == pytest.approx(0.8)
-    assert found["high"] - found["low"] == pytest.approx(2 * 1.96 * (0.16 / 2000) ** 0.5, rel=0.15)

@@ -18,7 +18,7 @@ NOISY = {"upload.epsilon": 4.0, "train.codec": "fp32"} | {
 def test_every_upload_of_a_row_is_noised_and_charged(tmp_path):
     with Rig(tmp_path, NOISY) as rig:
         party = rig.talk().finish()["parties"]["bank"]
-        noise, schedule = rig.clients["bank"].training.noise, rig.trainer.plan.schedule
+        noise, schedule = rig.clients["bank"].side.training.noise, rig.side.plan.schedule
     uploads, std = Counter(), noise.plan.noise.std
     for client, request, _ in rig.transcript:
         if client == "bank" and "embeddings" in request.tensors:
@@ -38,7 +38,7 @@ def test_every_upload_of_a_row_is_noised_and_charged(tmp_path):
 
 def test_centre_and_differences_are_clipped_as_one_row(tmp_path, monkeypatch):
     with Rig(tmp_path, NOISY).until(0) as rig:
-        noise = rig.clients["bank"].training.noise
+        noise = rig.clients["bank"].side.training.noise
         monkeypatch.setattr(SecretRandom, "normal", lambda self, n: torch.zeros(n).double())
         rows = torch.tensor([[1e6], [-1e6], [math.nan]])
         noise.step(1, rows.expand(3, 2), rows.expand(3, 8))
@@ -48,11 +48,11 @@ def test_centre_and_differences_are_clipped_as_one_row(tmp_path, monkeypatch):
 
 def test_noise_has_the_planned_size_and_a_retry_repeats_it(tmp_path):
     with Rig(tmp_path, NOISY).until(0) as rig:
-        noise = rig.clients["bank"].training.noise
+        noise = rig.clients["bank"].side.training.noise
         first = noise.rows("final", 16, torch.zeros(10_000, 2))
         assert first.std() == pytest.approx(noise.plan.noise.std, rel=0.03)
     with Rig(tmp_path, NOISY, resume=True) as rig:
-        noise = rig.clients["bank"].training.noise
+        noise = rig.clients["bank"].side.training.noise
         assert torch.equal(noise.rows("final", 16, torch.ones(10_000, 2)), first)
         noise.rows("predict", 0, torch.zeros(5, 2))
         with pytest.raises(InputError, match=r"upload\.predictions"):

@@ -7,7 +7,7 @@ from threads import DEADLINE, Relay, Threads, background, finish
 
 from dpzv.cli import app
 from dpzv.errors import InputError
-from dpzv.vertical.prediction import predict_as_client
+from dpzv.vertical.joint_prediction import predict_as_client
 from dpzv.vertical.simulation import simulate
 
 CLIENTS = "bank", "telecom"

@@ -9,8 +9,8 @@ from threads import DEADLINE, Relay, die_after, finish, until
 from dpzv.errors import InputError, RunError
 from dpzv.runs.process import Interrupted
 from dpzv.transport.grpc_server import GrpcServer
-from dpzv.vertical.open.server import Trainer
-from dpzv.vertical.server import ServerRun
+from dpzv.vertical.open.server import OpenServer
+from dpzv.vertical.server import Server
 
 CLIENTS = "bank", "telecom"
 NOISY_UPLOADS = {"upload.epsilon": 8.0} | {
@@ -52,7 +52,7 @@ def lose_bank(parties, monkeypatch):
 def test_a_client_reconnects_and_each_reply_is_computed_and_applied_once(
     parties, monkeypatch, logs
 ):
-    handle = ServerRun.handle
+    handle = Server.handle
     cuts = {("ids", 0), ("offer", 0), ("fill", 0), ("step", 2), ("step", 9), ("final", 16)}
 
     def lose_the_answer(run, client, message):
@@ -62,7 +62,7 @@ def test_a_client_reconnects_and_each_reply_is_computed_and_applied_once(
             relay.cut()
         return answer
 
-    monkeypatch.setattr(ServerRun, "handle", lose_the_answer)
+    monkeypatch.setattr(Server, "handle", lose_the_answer)
     parties.settings |= {"train.batch_size": 53, "train.epochs": 2}  # 16 steps
     with Relay(parties.endpoint.address) as relay:
         bank = parties.join("bank", endpoint=relay.endpoint)
@@ -121,15 +121,15 @@ def test_clients_wait_out_a_failed_server_and_never_see_its_error(
     parties, monkeypatch, logs, settings
 ):
     parties.settings |= settings
-    handle = Trainer.handle
+    handle = OpenServer.handle
 
-    def fail_once(trainer, client, message):
+    def fail_once(server, client, message):
         if (message.kind, message.step) == ("step", 5):
-            monkeypatch.setattr(Trainer, "handle", handle)
+            monkeypatch.setattr(OpenServer, "handle", handle)
             raise FloatingPointError("the loss of row c00042 overflowed")
-        return handle(trainer, client, message)
+        return handle(server, client, message)
 
-    monkeypatch.setattr(Trainer, "handle", fail_once)
+    monkeypatch.setattr(OpenServer, "handle", fail_once)
     with Relay(parties.endpoint.address) as relay:
         clients = [parties.join(name, endpoint=relay.endpoint) for name in CLIENTS]
         with pytest.raises(FloatingPointError):

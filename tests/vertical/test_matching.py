@@ -9,6 +9,7 @@ from threads import DEADLINE, Relay, background, finish
 from dpzv import storage
 from dpzv.data.dataset import key_id
 from dpzv.vertical.checking import check_as_client, check_as_server
+from dpzv.vertical.matching import Matching, send_keys
 
 CLIENTS = "bank", "shop", "telecom"
 
@@ -52,8 +53,6 @@ def test_three_clients_match_exactly_and_only_plain_matching_shows_ids(parties, 
 
 
 def test_the_order_of_a_clients_file_is_not_sent(matching):
-    from dpzv.vertical.matching import Matching, send_keys
-
     keys = [f"m{number:03}" for number in range(50)]
     client = send_keys(random.Random(0).sample(keys, 50), matching == "psi")
     message = next(client)

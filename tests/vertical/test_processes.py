@@ -18,6 +18,8 @@ from dpzv.vertical.simulation import simulate
 from simulations.crashes import audit, read_releases
 from simulations.federation import Processes, write_tables
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = "bank", "telecom"
 STEPS = 40
 
@@ -110,7 +112,7 @@ def test_simulate_resumes_after_every_process_is_killed(config, tmp_path):
         launcher.wait(DEADLINE)
     before = (out / "server/releases.log").read_bytes()
 
-    result = simulate(load_config(config), out, resume=True)
+    result = simulate(load_config(config), out, resume=True).as_dict()
     assert all(result["parties"][name]["steps"] >= STEPS - 1 for name in CLIENTS)
     assert (out / "server/releases.log").read_bytes().startswith(before)
     records = [record[:2] for record in read_releases(out / "server", [*CLIENTS, "@head"])]

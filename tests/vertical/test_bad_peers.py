@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -56,7 +57,8 @@ def test_the_rows_that_a_response_gets_do_not_depend_on_the_files_order(psi, alt
     seen = []
     for keys in KEYS, KEYS[::-1], random.Random(0).sample(KEYS, 60):
         matching = Matching(keys, True)
-        server = PredictionServer("run", {"bank": 1}, {}, matching)
+        spec = SimpleNamespace(offers=["bank"], terms=SimpleNamespace(run="run"))
+        server = PredictionServer(spec, {}, matching)
         hello = {"protocol": 1, "purpose": "predict", "settings": {}}
         server.handle("bank", Message("hello", fields=hello))
         server.handle("bank", respond(psi, matching, alter))
@@ -132,7 +134,7 @@ def test_bad_messages_are_refused_and_the_run_still_finishes(tmp_path):
             (Message("hello", 0, hello.fields | {"run": "r" * 65}), "'run'"),
         ]:
             with pytest.raises(ProtocolError, match=why):
-                rig.run.handle("bank", message)
+                rig.server.handle("bank", message)
         rig.until(0, "offer")
         for name, value in [
             ("features", 10**400),
@@ -145,10 +147,11 @@ def test_bad_messages_are_refused_and_the_run_still_finishes(tmp_path):
             ("fitted", "yes"),
         ]:
             with pytest.raises(ProtocolError, match=f"malformed: '{name}'"):
-                rig.run.handle("bank", Message("offer", 0, OFFER | {name: value}))
+                rig.server.handle("bank", Message("offer", 0, OFFER | {name: value}))
         with pytest.raises(Refusal, match="no trainable weights"):
-            rig.run.handle("bank", Message("offer", 0, OFFER | {"trainable": False}))
-        assert rig.talk().trainer.progress() == [2, 2]
+            rig.server.handle("bank", Message("offer", 0, OFFER | {"trainable": False}))
+        rig.talk()
+        assert [rig.side.steps(name) for name in rig.clients] == [(2, 0)] * 2
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_each_mode_changes_and_stores_exactly_the_tensors_it_names(
 ):
     keys = settings(model, method=method, model__tune=tune, model__top_k=2)
     with Rig(tmp_path, keys, frames()).until(0) as rig:
-        encoder = rig.clients["bank"].training.encoder
+        encoder = rig.clients["bank"].side.training.encoder
         start = {name: tensor.clone() for name, tensor in encoder.state_dict().items()}
         rig.talk()
     changed = {n for n, tensor in encoder.state_dict().items() if not torch.equal(tensor, start[n])}
@@ -122,7 +122,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, model, keys):
         shutil.copy(tmp_path / "parts" / "bank" / name, tmp_path / "replayed" / "bank")
     (tmp_path / "replayed" / "bank" / "done.json").unlink()
     with Rig(tmp_path / "replayed", keys, frames(), resume=True) as resumed:
-        training, replies = resumed.clients["bank"].training, rig.replies("bank")
+        training, replies = resumed.clients["bank"].side.training, rig.replies("bank")
         assert 2 <= training.step < 4
         for step in range(training.step, 4):
             training.advance(training.inputs(), replies[step].flatten())
@@ -178,6 +178,6 @@ def test_clients_of_three_kinds_learn_together_and_nothing_is_fitted(tmp_path):
     tree = {"data": {"dataset": "digits", "clients": 3}, "clients": clients}
     tree |= {"model": {"embedding_dim": 8}, "train": {"epochs": 2, "evaluations": 0}}
     config = build_config(tree | {"privacy": {"epsilon": 8.0}, "head": {"steps": 60}})
-    result = run_locally(config, tmp_path, False, ignore)
+    result = run_locally(config, tmp_path, False, ignore).as_dict()
     assert result["privacy"]["protects"] == "labels and features"
     assert result["test"]["accuracy"] > 0.4

@@ -7,6 +7,8 @@ import pytest
 from simulations import crashes, many_clients, matching, network
 from simulations.federation import Processes, local_scores, score, write_tables
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = ["bank", "telecom"]
 ROWS, STEPS = 2000, 40
 # Frozen encoders score about 0.2 less than trained ones.
