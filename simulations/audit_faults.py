@@ -30,14 +30,14 @@ LABEL_FAULTS = {
         lambda epsilon, classes: 1 - (1 - keep_probability(epsilon, classes)) / 3,
     ),
 }
+SEALED_FAULTS = {
+    "encrypted": {"a tenth of the noise": FAULTS["a tenth of the noise"]},
+    "randomised": LABEL_FAULTS,
+}
 
 
 def faults_for(config: Config) -> Mapping[str, AbstractContextManager[object]]:
-    if config.protocol == "open":
-        return FAULTS
-    if config.sealed.labels == "randomised":
-        return LABEL_FAULTS
-    return {name: FAULTS[name] for name in ["a tenth of the noise"]}  # its clipping is elsewhere
+    return FAULTS if config.protocol == "open" else SEALED_FAULTS[config.sealed.labels]
 
 
 def main(config: str, *pairs: str) -> None:

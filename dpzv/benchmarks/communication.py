@@ -142,7 +142,7 @@ def _costs(result: VerticalResult, link: Link) -> list[Value]:
     clients, server = clients_of(result), result.parties[SERVER]
     steps = sum(party.steps for party in clients)
     up, down = sum(c.step_bytes_sent for c in clients), sum(c.step_bytes_received for c in clients)
-    each = (up / steps, down / steps) if steps else (None, None)
+    each = (up / steps, down / steps) if up else (None, None)
     totals = server.bytes_received, server.bytes_sent, link.seconds(result)
     return [*_name(result), *each, *totals, *(_score(result, head) for head in _HEADS)]
 

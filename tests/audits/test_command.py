@@ -30,6 +30,7 @@ def dpzv(monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 def test_a_whole_audit_leaves_two_files_and_no_model(dpzv, federation, tmp_path):
     federation.write_text(federation.read_text() + "[audit]\nepsilons = [1]\ndirections = [32]\n")
     out = tmp_path / "out"
@@ -82,6 +83,7 @@ def test_bad_options_exit_2_and_create_nothing(dpzv, federation, tmp_path, setti
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_only_runs_on_real_labels_are_charged_and_all_or_none(federation, tmp_path, run_audit):
     ledger, folders = tmp_path / "lifetime.jsonl", (tmp_path / f"out{n}" for n in range(9))
     settings = {

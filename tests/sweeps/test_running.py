@@ -12,6 +12,7 @@ from dpzv.errors import InputError, RunError
 from dpzv.runs.sweep_results import Sweep
 from dpzv.sweeps import run_sweep, running
 from dpzv.vertical.open.server import OpenServer
+from dpzv.vertical.sealed.server import SealedServer
 
 STORED = storage.read_json(REPOSITORY / "tests/release/9ee87c9/stored/finished/result.json")
 FIXED = '[set]\nnetwork.transport = "memory"\n'
@@ -92,6 +93,7 @@ def test_the_command_writes_everything_and_then_fails_for_a_bad_cell(spec, tmp_p
     assert all(text in page for text in ("AUC against ε", "NOT private", "Failed cells", "=1+1"))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_pictures")
 def test_a_sweep_resumes_grows_and_keeps_its_base(spec, tmp_path, monkeypatch):
     out = tmp_path / "out"
@@ -200,3 +202,26 @@ def test_a_misspelt_key_or_a_runs_directory_is_refused_before_any_write(spec, tm
     (tmp_path / "result.json").write_text("{}")
     with pytest.raises(InputError, match="holds a single run"):
         run_sweep(spec(), tmp_path)
+
+
+@pytest.mark.slow
+def test_sealed_and_open_cells_stand_side_by_side(spec, tmp_path, monkeypatch):
+    out, path = tmp_path / "out", spec('method = ["sealed", "frozen"]\nsealed.bits = [3]')
+    settings = {"sealed.labels": "randomised", "privacy.epsilon": 2}
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(SealedServer, "finish", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            run_sweep(path, out, settings)
+    assert Sweep.read(out / "sweep.json").spent.epsilon == 2
+
+    sweep = run_sweep(path, out, settings)
+    sealed, frozen = read_csv(out / "runs.csv")
+    assert sweep.spent.epsilon == pytest.approx(4, rel=0.01)
+    assert (sealed["disclosed_bits_per_row"], sealed["holds_against"]) == ("3", "any client")
+    assert (sealed["staleness"], frozen["disclosed_bits_per_row"]) == ("", "")
+    assert float(sealed["test_refit_auc"]) > 0.85
+    assert "bits a row" in (out / "report.html").read_text()

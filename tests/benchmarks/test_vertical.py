@@ -1,17 +1,21 @@
-"""The speed benchmark's parts. Speed itself is never asserted in tests."""
+"""The benchmarks of vertical training. Speed itself is never asserted in tests."""
 
 import tomllib
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from dpzv.benchmarks import memory, speed
 from dpzv.benchmarks.communication import Link
 from dpzv.benchmarks.probe import run_job
 from dpzv.benchmarks.runner import BenchRunner
 from dpzv.benchmarks.speed import plain_loop_seconds, untrained_parties
+from dpzv.cli import app
 from dpzv.config import build_config, load_config
+from dpzv.runs.bench_results import Benchmark
 from dpzv.runs.progress import ignore
 from dpzv.storage import read_tensors
 from dpzv.vertical.in_memory import run_locally
@@ -73,3 +77,21 @@ def test_the_backbone_benchmark_runs_each_rival_and_compares_over_idle(tmp_path,
     assert seen[2:] == [("vafl", t, again) for t in ("full", "lora") for again in (False, True)]
     assert [row[2:] for row in peaks[1:3]] == [[40, None, 4, None], [90, None, 9, 1 - 40 / 90]]
     assert step[0][2] == step[0][0] / step[0][1]
+
+
+@pytest.mark.slow
+def test_a_sealed_config_has_its_bytes_counted_and_its_speed_refused(federation, tmp_path):
+    def bench(*what):
+        settings = "method=sealed", "sealed.labels=randomised", "sealed.bits=4"
+        flags = [part for setting in settings for part in ("--set", setting)]
+        places = "--config", str(federation), "--out", str(tmp_path / "out")
+        with mock.patch("dpzv.cli.benchmarking.show_logs"):
+            return CliRunner().invoke(app, ["bench", *what, *places, *flags])
+
+    assert "sealed training has none" in str(bench("speed").exception)
+    assert not (tmp_path / "out").exists()
+    assert bench("communication", "--method", "sealed").exit_code == 0
+    (row,) = Benchmark.read(tmp_path / "out" / "bench.json").tables[0].rows
+    assert row[:4] == ["sealed", "", None, None]
+    assert row[4] == pytest.approx(2 * 600 * 4 / 8, abs=400)  # two clients, 600 rows of 4 bits
+    assert row[5] == pytest.approx(2 * 420 * 4, abs=400)  # and 420 labels in float32 for each

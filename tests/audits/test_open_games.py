@@ -22,6 +22,7 @@ def test_faults_are_caught(run_audit, game, fault):
     assert audit.verdict == ("not exceeded" if fault == "none" else "exceeded")
 
 
+@pytest.mark.slow
 def test_the_published_formula_on_mnist_at_batch_64(run_audit):
     """Reduced to one epoch of 10,000 rows, two clients and a short training of the head."""
     settings = {
@@ -45,6 +46,7 @@ def test_every_method_without_noise_gives_its_labels_away(run_audit, method):
     assert audit.bounds["replies"].correct == audit.bounds["replies"].guesses
 
 
+@pytest.mark.slow
 def test_a_zeroth_order_head_without_noise_does_too(run_audit):
     settings = {"method": "zoo-vfl", "privacy.epsilon": float("inf"), "head.steps": 200}
     assert run_audit(settings | {"audit.parts": "head"}).epsilon_lower_bound > 1
@@ -57,6 +59,7 @@ def test_randomised_labels_audit_close_to_their_epsilon(run_audit):
     assert audit.bounds["replies"].confidence == 0.95
 
 
+@pytest.mark.slow
 def test_a_regression_with_the_servers_own_columns_and_a_users_head(run_audit, federation):
     folder = federation.parent
     pd.read_csv(folder / "bank.csv").rename(columns={"x0": "y"}).to_csv(

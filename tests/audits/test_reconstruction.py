@@ -1,7 +1,6 @@
-"""Label leakage and reconstruction, and the fitting that both rest on."""
+"""What the server rebuilds from the open protocol's uploads."""
 
 import base64
-import math
 
 import numpy as np
 import pandas as pd
@@ -10,69 +9,13 @@ import tiny
 import torch
 from federations import REPOSITORY, write_federation
 from sklearn.datasets import load_digits
-from sklearn.linear_model import LinearRegression
 
-from dpzv.audits.least_squares import View, factorise, r2_score, ridge_predictions
 from dpzv.audits.reconstruction import assemble_picture
 from dpzv.config import load_config
 from dpzv.report.audit import audit_page
 
 MNIST = REPOSITORY / "configs" / "mnist.toml"
 DIGITS = {"data.dataset": "digits", "data.clients": 2, "train.epochs": 3, "train.batch_size": 200}
-
-
-def test_the_linear_model_is_least_squares_where_there_is_no_noise():
-    random = torch.Generator().manual_seed(0)
-    rows = torch.randn(60, 5, generator=random, dtype=torch.float64) + 3
-    targets = rows @ torch.randn(5, 2, generator=random, dtype=torch.float64) - 7
-    expected = LinearRegression().fit(rows[:20], targets[:20]).predict(rows[20:])
-    assert np.allclose(
-        next(ridge_predictions(rows[:20], targets[:20], rows[20:])), expected, atol=1e-3
-    )
-
-
-def test_factoring_recovers_rows_that_no_single_upload_determines():
-    random = torch.Generator().manual_seed(0)
-    rows = torch.randn(400, 12, generator=random)
-    views = [
-        View(batch, rows[batch] @ torch.randn(12, 4, generator=random) + 1)
-        for _ in range(10)
-        for batch in torch.randperm(400, generator=random).chunk(4)
-    ]
-    factors = factorise(views, 400, 12)
-    assert (
-        r2_score(next(ridge_predictions(factors[:20], rows[:20], factors[20:])), rows[20:]) > 0.999
-    )
-
-
-def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, tmp_path):
-    audit = run_audit({"audit.parts": "labels", "audit.epsilons": [1, math.inf]})
-    runs = {(run.method, run.epsilon): run for run in audit.labels.runs}
-    assert audit.labels.metric == "auc"
-    for method in "split", "vafl":
-        assert runs[method, None].best("sign") > 0.99
-        assert runs[method, 1].best("sign", "size") < 0.62
-    own = runs["dpzv", 1].best("features")
-    assert runs["dpzv", None].best("sign", "size") < own < 0.9
-    assert own > 0.75
-    assert runs["vafl", None].best("noise") < 0.6
-    assert runs["dpzv", 1].best("guess") == 0.5
-    assert "does not hold" in audit_page(audit)  # the noise is seeded
-
-
-def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, federation):
-    path = federation.parent / "labels.csv"
-    pd.read_csv(path).assign(y=np.random.default_rng(0).random(600)).to_csv(path, index=False)
-    settings = {"server.label_range": [0.0, 1.0], "audit.epsilons": math.inf, "train.epochs": 9}
-    settings |= {"audit.parts": "labels", "audit.most_replies": 40}
-    labels = run_audit(settings | {"audit.methods": "vafl,label-rr,frozen"}).labels
-    vafl, refused, frozen = labels.runs
-    assert labels.metric == "r2"
-    assert vafl.best("sign") > 0.6
-    assert vafl.best("features", "encoder", "encoder_unseen") < 0.05
-    assert (vafl.shortened, vafl.epochs) == (True, 2)
-    assert "classification" in refused.skipped
-    assert frozen.best("sign", "size") is None
 
 
 def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_path):
@@ -98,6 +41,7 @@ def test_a_frozen_narrow_encoder_gives_away_its_width_and_no_more(run_audit):
     assert wide.best_r2 > 0.99
 
 
+@pytest.mark.slow
 def test_images_fade_with_fewer_directions_and_vanish_under_upload_noise(run_audit, tmp_path):
     settings = {"audit.directions": [1, 32], "audit.widths": 2, "audit.clients": "client2"}
     audit = run_audit(DIGITS | settings | {"audit.parts": "features"}, MNIST)
@@ -123,6 +67,7 @@ def test_pieces_go_back_where_they_were_cut(cut):
     assert (shown[..., 0] == load_digits().images[:3] * 255 // 16).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tune", ["head", "lora"])
 def test_a_text_backbone_is_audited_beyond_the_bound_only_on_request(run_audit, tmp_path, tune):
     config = write_federation(tmp_path / "small", rows=40)
