@@ -6,7 +6,7 @@ much it is expected to matter: straight lines are cheap, and bends and interacti
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,12 +17,16 @@ from dpzv.data.dataset import Preprocessing
 from dpzv.data.encoding import ColumnCode
 from dpzv.models.custom import seeded
 
+Product = Callable[[Tensor, Tensor], Tensor]
+
 CHUNK_ROWS = 4096
+_CACHED_ROWS = 256  # few enough for their float64 features to stay in the processor's cache
 _SAMPLE_ROWS = 32_768
 _SAMPLE_CELLS = 1 << 25
+_LARGEST_INPUT = 1e4  # inputs are of about unit size, and powers of them must not overflow
 
 _MOST_RAMPS = 1024
-_MOST_BINS = 32
+_MOST_BINS = 48
 _MOST_COMPONENTS = 128
 _MOST_FACTORS = 24
 _WHITENING = 0.5
@@ -33,7 +37,7 @@ _COLUMNS_VARIANCE = 3.0
 _COMPONENTS_VARIANCE = 6.0
 _PRODUCTS_SHARE = 0.25  # of the two above
 # Sizes within a table, before its variance is set.
-_LINE, _BENDS, _INDICATOR = 0.4, 1.5, 0.7
+_LINE, _BENDS, _INDICATOR = 0.4, 2.0, 0.7
 
 
 class Basis(nn.Module):
@@ -66,10 +70,10 @@ class Basis(nn.Module):
     def width(self) -> int:
         return len(self.means)
 
-    def forward(self, matrix: Tensor) -> Tensor:
+    def forward(self, matrix: Tensor, product: Product = torch.matmul) -> Tensor:
         """[rows, inputs] to [rows, width], in the matrix's precision."""
-        main = _main_effects(self.state_dict(), matrix)
-        factors = main @ self.factor_axes.to(main) - self.factor_means.to(main)
+        main = _main_effects(self.state_dict(), matrix, product)
+        factors = product(main, self.factor_axes.to(main)) - self.factor_means.to(main)
         products = factors.index_select(1, self.pairs[0]) * factors.index_select(1, self.pairs[1])
         features = torch.cat([main.new_ones(len(main), 1), main, products], dim=1)
         return features.sub_(self.means.to(main)).mul_(self.scales.to(main))
@@ -79,8 +83,13 @@ class Basis(nn.Module):
         return (self(chunk.float()) for chunk in matrix.split(CHUNK_ROWS))
 
     def project(self, matrix: Tensor, weights: Tensor) -> Tensor:
-        """Φ·weights in float64, whose rounding is too slight to let one row sway another's code."""
-        return torch.cat([self(chunk.double()) @ weights for chunk in matrix.split(CHUNK_ROWS)])
+        """Φ·weights in float64. A row gives the same bits alone and in any batch."""
+        return torch.cat(
+            [
+                _exact_product(self(chunk.double(), _exact_product), weights)
+                for chunk in matrix.split(_CACHED_ROWS)
+            ]
+        )
 
 
 def sample(matrix: Tensor, most: int = _SAMPLE_ROWS) -> Tensor:
@@ -95,7 +104,7 @@ def fit_basis(matrix: Tensor, preprocessing: Preprocessing, codes: int = 0) -> B
     are the last features before the products.
     """
     rows = sample(matrix, min(_SAMPLE_ROWS, _SAMPLE_CELLS // max(matrix.shape[1], 1)))
-    rows = rows.float().nan_to_num(0.0, 0.0, 0.0)
+    rows = _bounded(rows.float())
     columns = [code for code in preprocessing.columns if code.kind != "dropped"]
     if len(columns) > _MOST_RAMPS:
         columns = []
@@ -105,14 +114,13 @@ def fit_basis(matrix: Tensor, preprocessing: Preprocessing, codes: int = 0) -> B
     whitening = 0.0 if preprocessing.projection else _WHITENING
     axes = _principal_axes(rows[:, :dense], _MOST_COMPONENTS, whitening)
     spreads = (rows[:, own:] - rows[:, own:].mean(0)).square().mean(0).sqrt()
+    standardising = torch.where(spreads > 1e-4, 1 / spreads, 0).diag()
     state = {
         "ramp_inputs": torch.tensor([ramp.input for ramp in ramps], dtype=torch.int64),
         "ramp_starts": torch.tensor([ramp.start for ramp in ramps]),
         "ramp_widths": torch.tensor([ramp.width for ramp in ramps]),
         "component_inputs": torch.cat([torch.arange(dense), torch.arange(own, own + codes)]),
-        "component_axes": torch.block_diag(
-            axes, torch.where(spreads > 1e-4, 1 / spreads, 0).diag()
-        ),
+        "component_axes": torch.block_diag(axes, standardising),
     }
     main = _main_effects(state, rows)
     means = main.mean(0)
@@ -153,13 +161,36 @@ def fit_basis(matrix: Tensor, preprocessing: Preprocessing, codes: int = 0) -> B
     return Basis(state)
 
 
-def _main_effects(state: Mapping[str, Tensor], matrix: Tensor) -> Tensor:
+def _main_effects(
+    state: Mapping[str, Tensor], matrix: Tensor, product: Product = torch.matmul
+) -> Tensor:
     """[rows, ramps + components], neither centred nor scaled."""
-    matrix = matrix.nan_to_num(0.0, 0.0, 0.0)
+    matrix = _bounded(matrix)
     ramps = matrix.index_select(1, state["ramp_inputs"])
     ramps.sub_(state["ramp_starts"].to(matrix)).div_(state["ramp_widths"].to(matrix)).clamp_(0, 1)
     dense = matrix.index_select(1, state["component_inputs"])
-    return torch.cat([ramps, dense @ state["component_axes"].to(matrix)], dim=1)
+    return torch.cat([ramps, product(dense, state["component_axes"].to(matrix))], dim=1)
+
+
+def _bounded(matrix: Tensor) -> Tensor:
+    return matrix.nan_to_num(0.0).clamp_(-_LARGEST_INPUT, _LARGEST_INPUT)
+
+
+def _exact_product(left: Tensor, right: Tensor) -> Tensor:
+    """left·right in float64, with each rounded so far that the order of summing cannot matter.
+
+    A matrix library picks that order by the batch's size and the processor.
+    """
+    if not right.numel():
+        return left @ right
+    bits = (53 - len(right).bit_length()) // 2
+
+    def rounded(matrix: Tensor, dim: int) -> Tensor:
+        peak = matrix.abs().amax(dim, keepdim=True).clamp_(min=1e-100)
+        unit = peak / peak.frexp().mantissa / 2**bits  # a power of two
+        return matrix.div(unit).round_().mul_(unit)
+
+    return rounded(left, 1) @ rounded(right, 0)
 
 
 class _Ramp(NamedTuple):

@@ -8,6 +8,8 @@ from dpzv.models.task import Task
 _TABLE_BITS = 10  # a row, from each client
 _OTHER_BITS = 36
 _MOST_SCORES = 12
+_FEWEST_BITS, _COARSE_BITS, _FINE_BITS = 3, 4, 6  # of a score
+_TWO_ROUNDS_PRECISION = 5_000  # rows × ε / √clients
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,17 @@ def default_upload(
     budget: int,
 ) -> Upload:
     """`rows` counts the training rows, and `budget` the bits that a client may send about each."""
-    scores = min(most_scores(task), _MOST_SCORES, max(budget // 3, 1))
-    # A second round halves what each release gets, and only corrects for other parties' columns.
-    precision = rows * epsilon / math.sqrt(clients)
-    shared = clients + server_has_columns > 1
-    rounds = 2 if encrypted and shared and scores == 1 and precision >= 5_000 else 1
-    return Upload(rounds, scores, min(budget // (rounds * scores), 6))
+    scores = min(most_scores(task), _MOST_SCORES, max(budget // _FEWEST_BITS, 1))
+    parties = clients + server_has_columns
+    # Between two parties, more than one coarse score adds little to a choice between two classes,
+    # and it tells the server twice as much about a table's columns.
+    if task.outputs == 2 and parties <= 2 and budget <= _TABLE_BITS:
+        return Upload(1, 1, min(budget, _COARSE_BITS))
+    # A second round halves what each release gets, and mostly corrects for others' columns.
+    precise = rows * epsilon / math.sqrt(clients) >= _TWO_ROUNDS_PRECISION
+    affordable = scores == 1 and budget >= 2 * _FEWEST_BITS
+    rounds = 2 if encrypted and parties > 1 and precise and affordable else 1
+    return Upload(rounds, scores, min(budget // (rounds * scores), _FINE_BITS))
 
 
 def default_shares(task: Task, clients: int, rounds: int, server_has_columns: bool) -> Shares:

@@ -23,7 +23,8 @@ _LONGEST_STEP = 1.5  # the root mean square change of the scores
 _TOLERANCE = 0.01
 _CURVATURE_WORK = 1e10  # rows × unknowns², beyond which the curvature comes from a sample
 _GROUP_TRUST = 1.0  # how many weights' worth of evidence a group's variance needs to stray
-_PRIOR_TRUST = 2.0  # the same for the variance of all groups
+_PRIOR_TRUST = 1.0  # the same for the variance of all groups
+_SMALLEST_VOTE = 0.03  # so that idle groups cannot drag that variance to zero
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,11 @@ class Model:
     """Its scores are Φ·weights, and its logits are scores·contrastsᵀ."""
 
     weights: Tensor  # [features, scores]
-    contrasts: Tensor  # [outputs, scores]
+    contrasts: Tensor  # [classes, scores]
     variances: Tensor  # [features]: the prior, as fitted
 
     def logits(self, basis: Basis, matrix: Tensor) -> Tensor:
-        """[rows, outputs], in float32."""
+        """[rows, classes], in float32."""
         weights = (self.weights @ self.contrasts.T).float()
         return torch.cat([features @ weights for features in basis.chunks(matrix)])
 
@@ -51,17 +52,17 @@ def fit_sums(
 ) -> Model:
     """From `sums` [K, target columns] = Qᵀt + noise. Without them, every score is 0.
 
-    The targets t are centred labels, or the residuals of the logits `offsets` [rows, outputs].
+    The targets t are centred labels, or the residuals of the logits `offsets` [rows, classes].
     The model is then a correction to those.
     """
     likelihood = Likelihood(task)
     if offsets is None:
-        offsets = torch.zeros(len(queries.integers), task.outputs)
+        offsets = torch.zeros(len(queries.integers), likelihood.classes)
     if sums is None:
         variances = queries.directions.variances
-        zeros = torch.zeros(len(variances) + task.outputs, scores, dtype=torch.float64)
-        return Model(zeros[: len(variances)].clone(), zeros[len(variances) :].clone(), variances)
-    sums = torch.cat([-sums, sums], dim=1) if task.outputs == 2 else sums
+        weights = variances.new_zeros(len(variances), scores)
+        return Model(weights, variances.new_zeros(likelihood.classes, scores), variances)
+    sums = torch.cat([-sums, sums], dim=1) if likelihood.classes == 2 else sums
     start = likelihood.means(offsets)
 
     def residuals(rows: slice, logits: Tensor) -> Tensor:
@@ -72,11 +73,18 @@ def fit_sums(
 
 
 def fit_randomised(
-    basis: Basis, matrix: Tensor, labels: Tensor, keep: float, task: Task, scores: int
+    basis: Basis,
+    matrix: Tensor,
+    labels: Tensor,
+    keep: float,
+    task: Task,
+    scores: int,
+    offsets: Tensor | None = None,
 ) -> Model:
     """From [rows] class indices, each of which is the true one with chance `keep`.
 
-    For a regression they are 0 or 1: the end of the range that the label was rounded to.
+    For a regression they are 0 or 1: the end of the range that the label was rounded to. With
+    `offsets` [rows, classes], the model is a correction to those logits.
     """
     likelihood = Likelihood(task, keep)
     # Nothing is asked here. Q only serves as a compact copy of Φ's leading directions.
@@ -85,8 +93,9 @@ def fit_randomised(
     def residuals(rows: slice, logits: Tensor) -> Tensor:
         return likelihood.residuals(logits, labels[rows])
 
-    offsets = torch.zeros(len(matrix), task.outputs)
-    sums = torch.zeros(queries.integers.shape[1], task.outputs, dtype=torch.float64)
+    if offsets is None:
+        offsets = torch.zeros(len(matrix), likelihood.classes)
+    sums = torch.zeros(queries.integers.shape[1], likelihood.classes, dtype=torch.float64)
     problem = _Problem(queries, likelihood, offsets, residuals, sums, 0.0, clipped=False)
     return problem.solve(basis.groups, scores)
 
@@ -123,9 +132,8 @@ class _Problem:
                     variances = _refit_prior(directions.variances, groups, weights, determined)
             change = directions.loadings @ weights - beta
             length = math.sqrt(float((change * (gram @ change)).sum(0).mean()))
-            beta += change * min(
-                1.0 if step < _STEPS // 2 else 0.6, _LONGEST_STEP / (length + 1e-9)
-            )
+            damping = 1.0 if step < _STEPS // 2 else 0.6
+            beta += change * min(damping, _LONGEST_STEP / (length + 1e-9))
             if step > 1 and length < _TOLERANCE:
                 break
         if scores > 1:  # uncorrelated scores lose the least by being rounded one by one
@@ -144,20 +152,20 @@ class _Problem:
         return gram / math.ceil(count / step)
 
     def _contrasts(self, gram: Tensor, scores: int) -> Tensor:
-        """[outputs, scores]: the differences between classes that the features explain best."""
-        outputs = self.likelihood.task.outputs
-        if outputs <= 2:
-            return torch.tensor([[1.0]] if outputs == 1 else [[-0.5], [0.5]], dtype=torch.float64)
+        """[classes, scores]: the differences between classes that the features explain best."""
+        classes = self.likelihood.classes
+        if classes == 2:
+            return torch.tensor([[-0.5], [0.5]], dtype=torch.float64)
         slope = self._slope(torch.zeros_like(self.sums))
         slope -= slope.mean(1, keepdim=True)
-        floor = self.noise_std**2 * outputs / len(self.offsets) + 1e-9
+        floor = self.noise_std**2 * classes / len(self.offsets) + 1e-9
         explained = slope.T @ (slope / (gram.diag()[:, None] + floor))
         # Moving all logits together changes nothing, so that direction is put last.
         explained -= explained.trace() + 1
         return torch.linalg.eigh(explained).eigenvectors.flip(1)[:, :scores]
 
     def _slope(self, weights: Tensor) -> Tensor:
-        """[K, outputs]: the slope of the log-likelihood, where the logits are Z·weights."""
+        """[K, classes]: the slope of the log-likelihood, where the logits are Z·weights."""
         slope = self.sums.clone()
         for rows, chunk in self.queries.chunks():
             scales = self.queries.row_scales[rows]
@@ -173,9 +181,8 @@ class _Problem:
         total = torch.zeros(size, scores, size, scores, dtype=torch.float64)
         for rows, chunk in self.queries.chunks(step):
             design = chunk / self.queries.row_scales[rows]
-            each = self.likelihood.curvature(
-                self.offsets[rows] + design @ weights, contrasts.float()
-            )
+            logits = self.offsets[rows] + design @ weights
+            each = self.likelihood.curvature(logits, contrasts.float())
             left = chunk if self.clipped else design
             for first in range(scores):
                 for second in range(first + 1):
@@ -212,7 +219,7 @@ def _refit_prior(start: Tensor, groups: Tensor, weights: Tensor, determined: Ten
     """
     squares = groups.bincount(weights.square().sum(1) / start)[1:]
     counts = groups.bincount(determined.clamp(min=0))[1:]
-    own = (squares + 0.1 * counts + 1e-9) / (counts + 1e-9)
+    own = (squares + _SMALLEST_VOTE * counts + 1e-9) / (counts + 1e-9)
     votes = counts / (counts + _GROUP_TRUST)
     usual = ((votes * own.log()).sum() / (votes.sum() + _PRIOR_TRUST)).exp()
     factors = (squares + _GROUP_TRUST * usual) / (counts + _GROUP_TRUST)

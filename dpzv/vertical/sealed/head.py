@@ -4,7 +4,6 @@ It is fitted as a client's model is, from one noisy release of sums a round or f
 labels. `_exact_sums` is the only place where a true label is read.
 """
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 
 import torch
@@ -14,9 +13,9 @@ from dpzv.data.dataset import Preprocessing
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import Basis, fit_basis
 from dpzv.vertical.sealed.fitting import fit_randomised, fit_sums
-from dpzv.vertical.sealed.likelihood import SLOPE, Likelihood
+from dpzv.vertical.sealed.likelihood import Likelihood
 from dpzv.vertical.sealed.packing import TARGET_SCALE
-from dpzv.vertical.sealed.queries import PRIOR_VARIANCE, Queries, choose_directions, make_queries
+from dpzv.vertical.sealed.queries import Queries, choose_directions, make_queries
 from dpzv.vertical.sealed.targets import integer_targets, target_columns
 
 # Exact float64 sums, which one label moves by at most `sensitivity(task)`, to the noisy sums. It
@@ -25,7 +24,8 @@ Release = Callable[[Tensor], Tensor | None]
 
 _MOST_CONTRASTS = 32
 _CORRECTION_PRIOR = 0.1
-_FIRST_WEIGHT, _LATER_WEIGHT = 1.0, 0.2  # the logits' expected spread from a round's codes
+# The logits' expected spread from a round's codes, in prior standard deviations of a weight.
+_FIRST_WEIGHT, _LATER_WEIGHT = 1.4, 0.3
 
 
 def head_inputs(own: Tensor, codes: Sequence[Tensor], bits: int) -> Tensor:
@@ -38,7 +38,7 @@ def head_inputs(own: Tensor, codes: Sequence[Tensor], bits: int) -> Tensor:
 
 
 class _Stage(nn.Module):
-    weights: Tensor  # [features, outputs]
+    weights: Tensor  # [features, classes]
 
     def __init__(self, basis: Basis, weights: Tensor) -> None:
         super().__init__()
@@ -68,13 +68,14 @@ class PrivateHead(nn.Module):
         """[rows, inputs] to [rows, outputs] for `Task.scores`."""
         logits = self.logits(inputs)
         if not self.task.classes:
-            return 2 * SLOPE * logits
+            return 2 * Likelihood(self.task).means(logits)[:, 1:] - 1
         # The minimum of a weighted loss is the unweighted one with its odds tilted by the weights.
         weights = self.task.class_weights
         return logits + logits.new_tensor(weights).log() if weights else logits
 
     def logits(self, inputs: Tensor) -> Tensor:
-        logits = inputs.new_zeros(len(inputs), self.task.outputs, dtype=torch.float32)
+        """[rows, classes], where a regression has two."""
+        logits = torch.zeros(len(inputs), Likelihood(self.task).classes)
         for stage in self.stages:
             logits += stage.basis.project(inputs, stage.weights)
         return logits
@@ -98,8 +99,7 @@ class PrivateHead(nn.Module):
         `preprocessing` is that of the server's own columns, and `labels` are `Task.targets`.
         """
         task, basis = self.task, fit_basis(inputs, preprocessing, codes)
-        prior = PRIOR_VARIANCE * (_CORRECTION_PRIOR if self.stages else 1.0)
-        variances = torch.full((basis.width,), prior, dtype=torch.float64)
+        variances = Likelihood(task).prior(basis.width) * (_CORRECTION_PRIOR if self.stages else 1)
         directions = choose_directions(basis, inputs, task, self._rank, noise_std, variances)
         queries = make_queries(basis, inputs, directions)
         guess = self._guess(basis, codes)
@@ -114,22 +114,25 @@ class PrivateHead(nn.Module):
     ) -> "PrivateHead":
         """The head from the randomised `labels` alone. See `fit_randomised`."""
         basis = fit_basis(inputs, preprocessing, codes)
-        model = fit_randomised(basis, inputs, labels, keep, self.task, self._rank)
-        return PrivateHead(self.task, [_Stage(basis, model.weights @ model.contrasts.T)])
+        guess = self._guess(basis, codes)
+        offsets = basis.project(inputs, guess).float()
+        model = fit_randomised(basis, inputs, labels, keep, self.task, self._rank, offsets)
+        return PrivateHead(self.task, [_Stage(basis, guess + model.weights @ model.contrasts.T)])
 
     @property
     def _rank(self) -> int:
         return min(max(self.task.outputs - 1, 1), _MOST_CONTRASTS)
 
     def _guess(self, basis: Basis, codes: int) -> Tensor:
-        """[features, outputs]: the prior mean. Where there is one score, it rises with the label."""
-        guess = torch.zeros(basis.width, self.task.outputs, dtype=torch.float64)
+        """[features, classes]: the prior mean. A lone score is known to rise with the label."""
+        likelihood = Likelihood(self.task)
+        guess = torch.zeros(basis.width, likelihood.classes, dtype=torch.float64)
         known = len(self.stages[-1].basis.component_inputs) if self.stages else None
         new = codes if known is None else len(basis.component_inputs) - known
         if self.task.outputs <= 2 and new:
             end = basis.width - basis.pairs.shape[1]
             spread = _LATER_WEIGHT if self.stages else _FIRST_WEIGHT
-            guess[end - new : end, -1] = spread / math.sqrt(new)
+            guess[end - new : end, -1] = spread * (likelihood.prior(new + 1)[1:] / new).sqrt()
         return guess
 
 

@@ -1,6 +1,7 @@
 """How a model's logits explain a label, true or randomised.
 
-A regression has one logit too, on a scale at which the same prior suits it.
+A regression is fitted as two classes, the ends of its range, with the label as the share of the
+upper one (a fractional logit). That suits skewed amounts, and keeps predictions within the range.
 """
 
 from dataclasses import dataclass
@@ -10,8 +11,12 @@ from torch import Tensor
 
 from dpzv.models.task import Task
 
-SLOPE = 0.15  # of a regression's label, from 0 to 1, by its logit. A probability's is about that.
-_RESIDUAL_VARIANCE = 0.02  # of that label. It is a guess, since no release measures it.
+_USUAL_SLOPE = 0.15  # of a probability by its logit
+_PRIOR_VARIANCE = 0.5
+# A regression's labels seldom fill their range, and scatter far less than coin flips do. Both
+# figures are guesses, since no release measures them.
+_REGRESSION_PRIOR_VARIANCE = 0.06
+_REGRESSION_DISPERSION = 0.1
 
 
 @dataclass(frozen=True)
@@ -22,30 +27,40 @@ class Likelihood:
     keep: float | None = None
 
     @property
+    def classes(self) -> int:
+        return max(self.task.outputs, 2)
+
+    @property
+    def slope(self) -> float:
+        """A typical row's `curvature`, for use before any model exists."""
+        return min(_USUAL_SLOPE, 1 / self.classes)
+
+    @property
     def dispersion(self) -> float:
-        """The variance of a row's `residuals`, as a multiple of its `curvature`."""
-        if self.task.classes:
-            return 1.0
-        return (_RESIDUAL_VARIANCE if self.keep is None else 0.25 / self._gap**2) / SLOPE
+        """The variance of a row's residual, as a multiple of its `curvature`."""
+        return 1.0 if self.task.classes or self.keep is not None else _REGRESSION_DISPERSION
+
+    def prior(self, features: int) -> Tensor:
+        """[features]: each weight's variance, until a release says more. The constant is first."""
+        variances = torch.full((features,), _PRIOR_VARIANCE, dtype=torch.float64)
+        if not self.task.classes:
+            variances[1:] = _REGRESSION_PRIOR_VARIANCE
+        return variances
 
     def means(self, logits: Tensor) -> Tensor:
-        """[rows, outputs] to the same: each class's probability, or a regression's label."""
+        """[rows, classes] to the same: each class's probability."""
         # Over a short last dimension, torch's softmax is ten times slower on a CPU.
-        return logits.T.softmax(0).T if self.task.classes else 0.5 + SLOPE * logits
+        return logits.T.softmax(0).T
 
     def residuals(self, logits: Tensor, labels: Tensor) -> Tensor:
-        """[rows, outputs]: the slope of each randomised label's log-likelihood, up to a factor."""
+        """[rows, classes]: the slope of each randomised label's log-likelihood."""
         means, index = self.means(logits), labels[:, None]
-        if not self.task.classes:
-            return (index - self._other) / self._gap - means
         return self._trust(means.gather(1, index)) * (
-            (index == torch.arange(means.shape[1])).to(means) - means
+            (index == torch.arange(self.classes)).to(means) - means
         )
 
     def curvature(self, logits: Tensor, contrasts: Tensor) -> Tensor:
-        """[rows, scores, scores]: the Fisher information along `contrasts` [outputs, scores]."""
-        if not self.task.classes:
-            return torch.full((len(logits), 1, 1), SLOPE)
+        """[rows, scores, scores]: the Fisher information along `contrasts` [classes, scores]."""
         means = self.means(logits)
         weights = self._gap * means * self._trust(means)
         spokes = contrasts - (means @ contrasts)[:, None]
@@ -58,7 +73,7 @@ class Likelihood:
     @property
     def _other(self) -> float:
         """The chance of each wrong label."""
-        return 0.0 if self.keep is None else (1 - self.keep) / max(self.task.outputs - 1, 1)
+        return 0.0 if self.keep is None else (1 - self.keep) / (self.classes - 1)
 
     @property
     def _gap(self) -> float:

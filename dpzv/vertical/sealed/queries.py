@@ -16,16 +16,15 @@ from torch import Tensor
 
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import CHUNK_ROWS, Basis, sample
-from dpzv.vertical.sealed.likelihood import SLOPE, Likelihood
+from dpzv.vertical.sealed.likelihood import Likelihood
 from dpzv.vertical.sealed.packing import QUERY_SCALE
 from dpzv.vertical.sealed.targets import target_columns
-
-PRIOR_VARIANCE = 0.5  # of a weight, until a release says more
 
 _MOST_SUMS = 512
 _MOST_UNKNOWNS = 1280  # sums × scores, whose cube is the cost of a Newton step
 _MOST_CELLS = 300_000_000  # rows × sums × target columns: Q's memory, and the cost of encryption
 _FULL_ROWS = 0.7  # the share of rows that are scaled down to norm 1
+_OPTIMISM = 1.3  # spreads the power a little wider, in case the prior is wrong
 _NEGLIGIBLE = 0.002  # the share of what could be learned that is not worth its sums
 
 
@@ -79,8 +78,9 @@ def choose_directions(
     variances: Tensor | None = None,
 ) -> Directions:
     """For the training rows in `matrix`. `noise_std` is that of each sum, and may be 0."""
+    likelihood = Likelihood(task)
     if variances is None:
-        variances = torch.full((basis.width,), PRIOR_VARIANCE, dtype=torch.float64)
+        variances = likelihood.prior(basis.width)
     rows, spreads = sample(matrix), variances.sqrt()
     gram = torch.zeros(basis.width, basis.width, dtype=torch.float64)
     for chunk in basis.chunks(rows):
@@ -88,10 +88,13 @@ def choose_directions(
     gram *= spreads * spreads[:, None] * (len(matrix) / len(rows))
     sizes, vectors = (part.flip(-1) for part in torch.linalg.eigh(gram))
     count = min(most_sums(len(matrix), task, scores), int((sizes > 1e-7 * sizes[0]).sum()))
-    slope = min(SLOPE, 1 / task.outputs)
-    label_variance = slope * Likelihood(task).dispersion
-    powers = water_filling(sizes[:count], slope, label_variance, noise_std, len(matrix))
+    slope, label_variance = likelihood.slope, likelihood.slope * likelihood.dispersion
+    # The constant is by far the largest direction, and under much noise would take all the power.
+    wanted = sizes[:count].clamp(max=sizes[min(1, count - 1)])
+    powers = water_filling(wanted, _OPTIMISM * slope, label_variance, noise_std, len(matrix))
     gains, vectors = (powers / sizes[: len(powers)]).sqrt(), vectors[:, : len(powers)]
+    # An eigenvector's sign is arbitrary, and a logged release must fit a restart's queries.
+    vectors = vectors * vectors.gather(0, vectors.abs().argmax(0, keepdim=True)).sign()
     axes = spreads[:, None] * vectors * gains
     norms = torch.cat([(chunk @ axes.float()).norm(dim=1) for chunk in basis.chunks(rows)])
     clip = max(float(norms.quantile(1 - _FULL_ROWS)), 1e-6)
@@ -102,7 +105,7 @@ def make_queries(basis: Basis, matrix: Tensor, directions: Directions) -> Querie
     """Q for the training rows in `matrix`."""
     integers = torch.empty(len(matrix), directions.axes.shape[1], dtype=torch.int16)
     row_scales = torch.empty(len(matrix), 1)
-    axes = directions.axes.float()
+    axes = directions.axes.float().contiguous()  # as when restored, since layout sways rounding
     for features, out, scales in zip(
         basis.chunks(matrix), integers.split(CHUNK_ROWS), row_scales.split(CHUNK_ROWS), strict=True
     ):

@@ -13,7 +13,7 @@ from dpzv.vertical.sealed.fitting import Model, fit_randomised, fit_sums
 from dpzv.vertical.sealed.queries import Directions, Queries, choose_directions
 
 CORRECTION_PRIOR = 0.3  # a correction's prior variance, as a share of the first model's
-_TAILS = (0.0, 0.001, 0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.25)
+_TAILS = (0.001, 0.003, 0.01, 0.02, 0.04, 0.07, 0.1, 0.15, 0.25)
 _FINEST_STEP = 1e-6
 
 
@@ -21,8 +21,8 @@ _FINEST_STEP = 1e-6
 class Scorer:
     """What a client has learned in the rounds so far. Each round gives a new scorer.
 
-    Every `matrix` is [rows, inputs] from `PartyDataset.encode`. Only `codes` takes other rows than the
-    training rows.
+    Every `matrix` is [rows, inputs] from `PartyDataset.encode`. Only `codes` takes other rows
+    than the training rows.
     """
 
     basis: Basis
@@ -92,7 +92,7 @@ def fit_scale(scores: Tensor, bits: int) -> Tensor:
     """[rows, scores] to [2, scores]: the lowest of 2^bits evenly spaced levels, and their step.
 
     The levels are even, so that a head can be linear in the codes. They leave out as much of each
-    tail as gives the least mean absolute error, which a few extreme rows cannot sway.
+    tail as gives the least mean absolute error, and always a few extreme rows.
     """
     tails = torch.tensor(_TAILS, dtype=scores.dtype)
     lows, highs = (
