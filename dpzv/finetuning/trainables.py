@@ -166,7 +166,8 @@ class Offset(nn.Module):
         shifts = shifts.view(len(signs), -1, len(rows))
         plus, minus = (torch.add(centre, shifts, alpha=side * smoothing) for side in (1, -1))
         own = shifts.gather(1, labels.T.long().expand(len(signs), -1, -1))[:, 0]
-        return ((plus.logsumexp(1) - minus.logsumexp(1)) / (2 * smoothing) - own).T
+        slopes: Tensor = ((plus.logsumexp(1) - minus.logsumexp(1)) / (2 * smoothing) - own).T
+        return slopes
 
 
 class CachedHead:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dpzv.audits.bound import default_guesses
-from dpzv.audits.language.canaries import ABSENT, Canaries, CanaryBudget, canary_rows
+from dpzv.audits.language.canaries import Canaries, CanaryBudget, canary_rows
 from dpzv.audits.language.options import MEASURES, MODEL, STEPS, LanguageOptions
 from dpzv.audits.language.secrets import (
     Secret,
@@ -23,6 +23,7 @@ from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus, Row
 from dpzv.finetuning.plan import derive_hyperparameters
+from dpzv.finetuning.trainer import ABSENT
 
 _UNLABELLED = 'it needs a model that is tuned to write text, and the task is "{}", not "next-token"'
 _UNSPELT = "this tokenizer cannot spell the made-up secrets. Give your own in audit.secrets_file"
