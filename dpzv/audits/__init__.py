@@ -1,1 +1,1 @@
-"""`dpzv audit`: measurements of the privacy that a config claims. See docs/audit.md."""
+"""`dpzv audit`: measurements of the privacy that a config claims. See docs/experiments.md."""

@@ -1,4 +1,4 @@
-"""Sizes past which a file is refused. `docs/files.md` states the same figures."""
+"""Sizes past which a file is refused. `docs/tables.md` states the same figures."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """A Flower app: Flower launches the parties, and the steps travel on dpzv's own stream.
 
-See docs/flower.md.
+See docs/deployment.md.
 """
 
 from importlib.util import find_spec

@@ -1,4 +1,4 @@
-"""`audit.json`, as types. docs/audit.md says how each figure is measured."""
+"""`audit.json`, as types. docs/experiments.md says how each figure is measured."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""A fine-tuning's `audit.json`, as types. docs/memorisation.md says how each figure is measured."""
+"""A fine-tuning's `audit.json`, as types. docs/experiments.md says how each figure is measured."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""The `[audit]` table of a fine-tuning config. See docs/memorisation.md."""
+"""The `[audit]` table of a fine-tuning config. See docs/experiments.md."""
 
 from typing import Annotated, Literal, Self
 

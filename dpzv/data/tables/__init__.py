@@ -1,4 +1,4 @@
-"""From a user's file or DataFrame to typed columns. See `docs/files.md` and `docs/tables.md`."""
+"""From a user's file or DataFrame to typed columns. See `docs/tables.md`."""
 
 from dpzv.data.tables.column_types import Detected, detect, plain_cells
 from dpzv.data.tables.date_columns import dates
