@@ -132,7 +132,8 @@ def test_a_simulation_counts_the_clients_too(container):
     ("settings", "features", "width", "key"),
     [
         ({"model.init": "random"}, 20_000, 65_536, "model.embedding_dim"),
-        ({"train.directions": 65_536}, 9, 8, "train.directions"),
+        ({"train.directions": 65_536, "train.direction_shape": "unit"}, 9, 8, "train.directions"),
+        ({"train.directions": 65_536}, 9, 1, "train.directions"),
         ({"train.direction_shape": "dense"}, 9, 1024, "train.batch_size"),
         ({}, 10_000, 8, 'model.init = "random"'),
     ],
@@ -153,7 +154,11 @@ def test_principal_components_that_cannot_fit_are_refused(container):
 @pytest.mark.parametrize(
     "sizes",
     [
-        {"train.directions": 65_536, "model.embedding_dim": 32_768},
+        {
+            "train.directions": 65_536,
+            "model.embedding_dim": 32_768,
+            "train.direction_shape": "unit",
+        },
         {"head.hidden": 65_536, "model.embedding_dim": 1024},
     ],
 )

@@ -27,6 +27,7 @@ from dpzv.runs.audit_results import LabelLeakage, LabelRun, LabelScores
 from dpzv.transport.messages import FILL, HOLDOUT, STEP, Message
 from dpzv.vertical.open.hyperparameters import derive_plan
 from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.base import Upload
 from dpzv.vertical.open.plan import OpenPlan
 from dpzv.vertical.open.spec import OpenServerSpec
 
@@ -177,11 +178,11 @@ class _ClientViews:
             self.estimates[client] = torch.zeros(shape)
         batch, reply = torch.from_numpy(schedule.batch(step)), answer.tensors["reply"]
         kept = int((batch < self._rows).sum())  # they lead the sorted batch
-        method, differences = terms.method_for(client, offer), request.tensors.get("differences")
+        method, upload = terms.method_for(client, offer), Upload(**request.tensors)
         epoch = min(step // schedule.batches, _EARLY_EPOCHS)
         fake = torch.randn(reply.shape, generator=self._random)
         for estimates, values in zip(self.estimates[client], (reply, fake), strict=True):
-            estimate = gradient_estimates(method, step, len(batch), differences, values)
+            estimate = gradient_estimates(method, step, upload, values)
             estimates[batch[:kept], epoch] += estimate[:kept]
 
 

@@ -1,6 +1,7 @@
 """The open protocol's two canary games: against its replies, and against its private head."""
 
 import math
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from dpzv.privacy.schedule import fingerprint
 from dpzv.transport.messages import FILL, STEP, Message
 from dpzv.vertical.open.cache import BOUND
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.methods.base import Method
+from dpzv.vertical.open.methods.base import Method, Upload
 from dpzv.vertical.spec import HEAD
 
 _FEWEST_CANARIES, _AMPLE_CANARIES, _MOST_CANARIES = 50, 500, 10_000
@@ -50,7 +51,7 @@ class ReplyGame(Game):
     def default_canaries(cls, run: OpenRun) -> int:
         terms, offers = run.spec.terms, run.spec.offers
         most = min(_MOST_CANARIES, int(_LARGEST_SHARE * terms.counts.train))
-        if _replies_by_row(terms.method_for(*next(iter(offers.items())))):
+        if terms.method_for(*next(iter(offers.items()))).replies_by_row:
             return most
         sums = terms.plan.schedule.steps * len(offers) * terms.directions
         # Where sums are few, some blur costs less than having too few canaries to choose from.
@@ -132,13 +133,13 @@ class ReplyGame(Game):
         gradients = self._gradients()[:, self._run.server_side.cache.columns[name]]
         sides = []
         for its_kinds in kinds, kinds.clamp(min=1):
-            differences = request.tensors.get("differences")
-            terms = _row_terms(method, request.step, gradients[its_kinds], differences).double()
+            upload = Upload(**request.tensors)
+            terms = _row_terms(method, request.step, gradients[its_kinds], upload).double()
             sides.append(terms * _clip_scales(terms.norm(dim=1, keepdim=True), noise.clip))
         tails, heads = sides
         swing, middle = (heads[:count] - tails[:count]) / 2, (heads + tails) / 2
-        total = answer.tensors["reply"].double() * len(kinds)
-        if _replies_by_row(method):
+        total = answer.tensors["reply"].flatten().double() * len(kinds)
+        if method.replies_by_row:
             surprise = (total.view_as(middle) - middle)[:count]
             return (swing * surprise).sum(1) / (noise.std**2 + swing.square().mean(1))
         return swing @ (total - middle.sum(0)) / (noise.std**2 + swing.square().sum(0).mean())
@@ -276,10 +277,6 @@ def _clip_scales(norms: Tensor, clip: float | None) -> Tensor:
 # What a client can work out about a reply, since a method's arithmetic is public.
 
 
-def _replies_by_row(method: Method) -> bool:
-    return method.reply_size(2) > method.reply_size(1)
-
-
 class _RecordingMechanism(GaussianMechanism):
     """Releases nothing. It keeps the rows that a method would have had clipped and noised."""
 
@@ -292,21 +289,25 @@ class _RecordingMechanism(GaussianMechanism):
 
     each_row = sum
 
+    def outer_sum(self, chunks: Iterable[Sequence[Factors]]) -> Tensor:
+        (layers,) = chunks
+        products = [(left[:, :, None] * right[:, None]).flatten(1) for left, right in layers]
+        return self.sum(torch.cat(products, dim=1))
 
-def _row_terms(method: Method, step: int, gradients: Tensor, differences: Tensor | None) -> Tensor:
+
+def _row_terms(method: Method, step: int, gradients: Tensor, upload: Upload) -> Tensor:
     """[rows, n]: each row's term of the reply before clipping, if these were its gradients."""
     recorder = _RecordingMechanism()
-    method.answer(step, gradients, differences, recorder)
+    method.answer(step, gradients, upload, recorder)
     return recorder.rows
 
 
-def gradient_estimates(
-    method: Method, step: int, rows: int, differences: Tensor | None, reply: Tensor
-) -> Tensor:
+def gradient_estimates(method: Method, step: int, upload: Upload, reply: Tensor) -> Tensor:
     """[rows, width]: what a reply says of each row's gradient, by the transpose of `_row_terms`."""
-    if _replies_by_row(method):
-        return reply.view(rows, -1)
+    rows = len(upload.embeddings)
+    if method.replies_by_row:
+        return reply.reshape(rows, -1)
     gradients = torch.zeros(rows, method.link.width, requires_grad=True)
     with torch.enable_grad():
-        agreement = (_row_terms(method, step, gradients, differences) @ reply).sum()
+        agreement = (_row_terms(method, step, gradients, upload) @ reply).sum()
     return torch.autograd.grad(agreement, gradients)[0]

@@ -191,10 +191,11 @@ class Uploads:
         if isinstance(training.encoder, LinearEncoder) and not offer.upload_noise:
             slopes = (1 - (centre / _SQUASH_BOUND).square()).clamp(min=_FLATTEST)
             centre = _SQUASH_BOUND * (centre.sign() * (1 - slopes).sqrt()).atanh()
-            if differences is not None and offer.per_unit:
+            shape = training.method.link.shape  # shared shifts come from before the squash
+            if differences is not None and shape == "unit":
                 unit = units(request.step, differences.shape[1], offer.width, centre.device)
                 differences = differences / slopes[:, unit]
-            elif differences is not None:
+            elif differences is not None and shape == "dense":
                 differences = differences / slopes[:, None]
         self.embeddings.append(View(rows, centre.nan_to_num(0, 0, 0)))
         parts = [centre] if differences is None else [centre, differences.flatten(1)]

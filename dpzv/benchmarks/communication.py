@@ -76,9 +76,10 @@ def measure_communication(
         costs.append(_costs(runs[0], link))
         reached += [_cheapest(runs, head, target, link) for head in _HEADS]
     network = f"{link.bits_per_second / 1e6:g} Mbit/s and {link.round_trip * 1e3:g} ms a round trip"
+    codec = bench.config.train.codec or "each method's default codec"
     cost_table = BenchTable.build(
         "A run at the method's default length",
-        f"Steps are per client, totals over all clients, in {bench.config.train.codec}. "
+        f"Steps are per client, totals over all clients, in {codec}. "
         f"Totals include the cache fill and the last upload, but not evaluation. Time is the "
         f"network's alone, at {network}.",
         _COST_COLUMNS,

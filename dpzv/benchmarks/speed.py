@@ -30,6 +30,7 @@ from dpzv.transport.messages import STEP, Message
 from dpzv.vertical.in_memory import agree_plan, open_parties
 from dpzv.vertical.open.client import OpenClient, Training
 from dpzv.vertical.open.head import head_steps_due
+from dpzv.vertical.open.methods.base import Upload
 from dpzv.vertical.open.server import OpenServer
 
 _PROCESSES = {"network.transport": "grpc", "train.evaluations": 0}
@@ -119,19 +120,17 @@ def _client_step(bench: BenchRunner, shape: str, count: int) -> tuple[float, flo
     with bench.scratch() as folder:
         client = next(iter(untrained_parties(config, folder)[1].values()))
     steps, offer = min(client.terms.plan.schedule.steps, 10), client.manifest.offer
+    precision = client.terms.codec_for(offer, config.train.codec).precision(STEP)
 
     def step() -> None:
         client.step %= steps
         inputs = client.inputs()
-        upload = enumerate(client.learner.upload(client.step, inputs))
-        tensors = {str(index): tensor for index, tensor in upload if tensor is not None}
-        codec.encode(Message(STEP, tensors=tensors, precision=config.train.codec))
+        tensors = Upload(*client.learner.upload(client.step, inputs))._asdict()
+        codec.encode(Message(STEP, tensors=tensors, precision=precision))
         client.advance(inputs, torch.randn(count))
 
     batch = client.inputs()
-    weights = batch.new_ones(
-        offer.features, offer.width + count * (1 if offer.per_unit else offer.width)
-    )
+    weights = batch.new_ones(offer.features, client.method.upload_entries(1))
     return _median_seconds(step), _median_seconds(lambda: (batch @ weights)[0, 0].item())
 
 
@@ -227,13 +226,13 @@ def plain_loop_seconds(server: OpenServer, clients: dict[str, Training]) -> floa
         rows = torch.from_numpy(plan.schedule.batch(step)).to(targets.device)
         for turn, (name, client) in enumerate(clients.items()):
             inputs, columns = client.inputs(), cache.columns[name]
-            embeddings, differences = client.learner.upload(step, inputs)
+            upload = Upload(*client.learner.upload(step, inputs))
             block = cache.values.index_select(0, rows)
-            block[:, columns] = embeddings
+            block[:, columns] = upload.embeddings
             cache.values.index_copy_(0, rows, block)
             train_head(head_steps_due(plan, step + turn / len(clients)))
             gradients = head.gradients.by_inputs(block, targets[rows])[0][:, columns]
-            reply = client.method.answer(step, gradients, differences, mechanism)
+            reply = client.method.answer(step, gradients, upload, mechanism)
             client.advance(inputs, reply.float().flatten())
     refresh()
     train_head(plan.head_steps)

@@ -196,7 +196,7 @@ class Train(Section):
     batch_size: Annotated[Count | None, SHARED, OFFERED] = None
     micro_batch: Annotated[Count | None, FREE] = None
     directions: Annotated[Width | None, SHARED, OFFERED] = None
-    direction_shape: Annotated[Literal["unit", "dense"], SHARED, OFFERED] = "unit"
+    direction_shape: Annotated[Literal["shared", "unit", "dense"] | None, SHARED, OFFERED] = None
     smoothing: Annotated[float, Field(ge=1e-6, le=1), SHARED, OFFERED] = 1e-3
     rate: Annotated[Positive | None, SHARED, OFFERED] = None
     backbone_directions: Width | None = None
@@ -205,7 +205,7 @@ class Train(Section):
     recompute: Annotated[bool | None, FREE] = None
     max_staleness: Annotated[float, Field(ge=0), FREE] = 8
     evaluations: Annotated[int, Field(ge=0, le=1000)] = 10
-    codec: Annotated[Literal["fp32", "fp16", "int8"], SHARED, OFFERED] = "fp16"
+    codec: Annotated[Literal["fp32", "fp16", "int8", "int4", "int2"] | None, SHARED, OFFERED] = None
 
     @model_validator(mode="after")
     def _directions_fit(self) -> Self:

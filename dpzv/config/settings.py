@@ -13,6 +13,10 @@ from dpzv.config.loading import flatten
 from dpzv.config.marks import FREE, OFFERED, SHARED, SHARED_IF_CHANGED, fields, marked
 from dpzv.config.schema import SERVER, Client, Config
 
+# Left unset, these follow the run's terms. They are compared as what they then fall back to, which
+# is what peers and stored runs of protocol 1 hold for them.
+_FALLBACKS = {"train.direction_shape": "unit", "train.codec": "fp16"}
+
 
 class Settings(dict[str, str]):
     """Dotted keys with their values as text. `at_default` names those that hold their default."""
@@ -26,7 +30,7 @@ def matching_setting(config: Config, local: bool) -> dict[str, str]:
 
 def shared_settings(config: Config, client: str, local: bool) -> dict[str, str]:
     """What a client and the server compare. Values are text, since JSON has no `inf`."""
-    values, usual = _values_for(config, client), set(_at_default(config))
+    values, usual = _with_fallbacks(_values_for(config, client)), set(_at_default(config))
     changed = [key for key in marked(config, SHARED_IF_CHANGED) if key not in usual]
     shared = {key: values[key] for key in (*marked(config, SHARED), *changed) if key in values}
     if config.data.dataset:
@@ -44,7 +48,7 @@ def lasting_settings(config: Config, party: str) -> Settings:
     """What a party must keep when it resumes."""
     section, prefix = config.party(party), f"{config.section_name(party)}."
     flat = flatten(config.model_dump(exclude={"clients", SERVER, *_unused(config)}))
-    flat |= flatten(section.model_dump(), prefix)
+    flat = _with_fallbacks(flat) | flatten(section.model_dump(), prefix)
     if party == SERVER:
         flat["clients"] = list(config.client_names)
     usual = {key for key in _at_default(config) if not key.startswith("clients")}
@@ -73,6 +77,10 @@ def first_difference(
         if left != right and key not in unknown:
             return key[:80], left, right[:200]
     return None
+
+
+def _with_fallbacks(values: dict[str, Any]) -> dict[str, Any]:
+    return values | {key: values[key] or fallback for key, fallback in _FALLBACKS.items()}
 
 
 def _unused(config: Config) -> set[str]:

@@ -17,6 +17,11 @@ def squash(values: Tensor) -> Tensor:
     return values.mul(2 / _BOUND).sigmoid_().mul(2 * _BOUND).sub_(_BOUND)
 
 
+def squash_slope(squashed: Tensor) -> Tensor:
+    """The derivative of `squash`, from its output."""
+    return squashed.square().mul_(-1 / _BOUND**2).add_(1).clamp_(min=0)
+
+
 class LinearEncoder(nn.Module):
     """[rows, inputs] to [rows, width]: one linear layer, squashed."""
 

@@ -143,6 +143,7 @@ class OpenPlan(Document):
     delta: float
     directions: int
     rate: float
+    shared_directions: bool = False
 
 
 class Sealed(Document):

@@ -6,12 +6,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
 from dpzv.transport import wire_pb2 as wire
 from dpzv.transport.messages import ID_KINDS, Message, ProtocolError
+from dpzv.transport.quantisation import dequantise, quantise, quantised_size
 
 _SERVICE = wire.DESCRIPTOR.services_by_name["Federation"]
 SERVICE, METHOD = _SERVICE.full_name, _SERVICE.methods[0].name
@@ -26,29 +28,32 @@ _PREFIX = 5
 _MOST_FIELD_CHARACTERS = 2**20
 _NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 _MOST_TENSORS = _MOST_DIMENSIONS = 4
+_MOST_EXTENSIONS = 32
+_PACKED_BITS = {wire.Tensor.PACKED2: 2, wire.Tensor.PACKED4: 4, wire.Tensor.PACKED8: 8}
 _ENCODINGS = {
     "fp32": wire.Tensor.FLOAT32,
     "fp16": wire.Tensor.FLOAT16,
     "int8": wire.Tensor.ROW_SCALED_INT8,
-}
+} | {f"packed{bits}": encoding for encoding, bits in _PACKED_BITS.items()}
 _TYPES = {
     wire.Tensor.FLOAT32: torch.float32,
     wire.Tensor.FLOAT16: torch.float16,
     wire.Tensor.ROW_SCALED_INT8: torch.int8,
     wire.Tensor.BYTES: torch.uint8,
     wire.Tensor.UINT64: torch.uint64,
-}
+} | dict.fromkeys(_PACKED_BITS, torch.uint8)
 _INTEGERS = {torch.uint8: wire.Tensor.BYTES, torch.uint64: wire.Tensor.UINT64}
 
 
 def encode(message: Message) -> list[bytes]:
-    head = wire.Frame(kind=message.kind, step=message.step)
+    head = wire.Frame(kind=message.kind, step=message.step, extensions=message.extensions)
+    precision = message.precision
     if message.fields:
         head.fields = json.dumps(message.fields, separators=(",", ":"))
     parts: list[Tensor] = []
     for name, tensor in message.tensors.items():
         if tensor.is_floating_point():
-            encoding = _ENCODINGS[message.precision]
+            encoding = _ENCODINGS[precision if isinstance(precision, str) else precision[name]]
         elif tensor.dtype in _INTEGERS:
             encoding = _INTEGERS[tensor.dtype]
         else:
@@ -88,7 +93,8 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
     for (name, encoding, shape), size in zip(specs, sizes, strict=True):
         tensors[name] = _unpack(data, start, encoding, shape)
         start += size
-    return Message(head.kind, head.step, fields, tensors)
+    extensions = tuple(head.extensions[:_MOST_EXTENSIONS])
+    return Message(head.kind, head.step, fields, tensors, extensions=extensions)
 
 
 def _parse(frame: bytes) -> wire.Frame:
@@ -141,6 +147,8 @@ def _fields(text: str) -> dict[str, object]:
 
 def _size(encoding: wire.Tensor.Encoding, shape: tuple[int, ...]) -> int:
     entries = math.prod(shape)
+    if entries and encoding in _PACKED_BITS:
+        return quantised_size(shape[0], entries, _PACKED_BITS[encoding])
     scales = 2 * shape[0] if entries and encoding == wire.Tensor.ROW_SCALED_INT8 else 0
     return scales + entries * _TYPES[encoding].itemsize
 
@@ -162,6 +170,9 @@ def _chunks(tensors: list[Tensor]) -> Iterator[bytes]:
 
 def _pack(tensor: Tensor, encoding: wire.Tensor.Encoding) -> list[Tensor]:
     """A float too large for fp16 arrives as inf, and its row then counts as nothing."""
+    if encoding in _PACKED_BITS:
+        floats = tensor.float().numpy(force=True).reshape(len(tensor), -1)
+        return [torch.from_numpy(quantise(floats, _PACKED_BITS[encoding]))]
     if encoding != wire.Tensor.ROW_SCALED_INT8:
         return [tensor.to(_TYPES[encoding], memory_format=torch.contiguous_format)]
     rows = tensor.reshape(len(tensor), -1)
@@ -185,6 +196,10 @@ def _unpack(
         if math.prod(size for size in shape if size) >= 2**59:
             raise ProtocolError("a message's tensors are malformed")
         return torch.empty(shape, dtype=_TYPES[encoding] if integral else torch.float32)
+    if encoding in _PACKED_BITS:
+        octets = np.frombuffer(data, np.uint8, _size(encoding, shape), start)
+        floats = dequantise(octets, shape[0], entries, _PACKED_BITS[encoding])
+        return torch.from_numpy(floats.reshape(shape))
     if encoding == wire.Tensor.ROW_SCALED_INT8:
         scales = read(start, torch.bfloat16, shape[0]).float()
         rows = read(start + 2 * shape[0], torch.int8, entries).view(shape[0], -1)

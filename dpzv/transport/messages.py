@@ -46,7 +46,9 @@ class Message:
     step: int = 0
     fields: Mapping[str, Any] = field(default_factory=dict)
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
-    precision: str = "fp32"  # how float tensors travel; they arrive as float32
+    # How float tensors travel, all alike or by name. They arrive as float32.
+    precision: str | Mapping[str, str] = "fp32"
+    extensions: tuple[str, ...] = ()  # a peer of an earlier release does not see these
 
     def parse(self, model: type[_Model]) -> _Model:
         """The fields, with no conversion between types: neither "1" nor true is a number."""

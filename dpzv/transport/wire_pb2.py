@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64pzv/transport/wire.proto\x12\x07\x64pzv.v1\"c\n\x05\x46rame\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06\x66ields\x18\x03 \x01(\t\x12 \n\x07tensors\x18\x04 \x03(\x0b\x32\x0f.dpzv.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"\xa3\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x08\x65ncoding\x18\x02 \x01(\x0e\x32\x18.dpzv.v1.Tensor.Encoding\x12\r\n\x05shape\x18\x03 \x03(\x04\"P\n\x08\x45ncoding\x12\x0b\n\x07\x46LOAT32\x10\x00\x12\x0b\n\x07\x46LOAT16\x10\x01\x12\x13\n\x0fROW_SCALED_INT8\x10\x02\x12\t\n\x05\x42YTES\x10\x03\x12\n\n\x06UINT64\x10\x04\x32<\n\nFederation\x12.\n\x08\x45xchange\x12\x0e.dpzv.v1.Frame\x1a\x0e.dpzv.v1.Frame(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19\x64pzv/transport/wire.proto\x12\x07\x64pzv.v1\"w\n\x05\x46rame\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06\x66ields\x18\x03 \x01(\t\x12 \n\x07tensors\x18\x04 \x03(\x0b\x32\x0f.dpzv.v1.Tensor\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\x12\n\nextensions\x18\x06 \x03(\t\"\xca\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12*\n\x08\x65ncoding\x18\x02 \x01(\x0e\x32\x18.dpzv.v1.Tensor.Encoding\x12\r\n\x05shape\x18\x03 \x03(\x04\"w\n\x08\x45ncoding\x12\x0b\n\x07\x46LOAT32\x10\x00\x12\x0b\n\x07\x46LOAT16\x10\x01\x12\x13\n\x0fROW_SCALED_INT8\x10\x02\x12\t\n\x05\x42YTES\x10\x03\x12\n\n\x06UINT64\x10\x04\x12\x0b\n\x07PACKED2\x10\x05\x12\x0b\n\x07PACKED4\x10\x06\x12\x0b\n\x07PACKED8\x10\x07\x32<\n\nFederation\x12.\n\x08\x45xchange\x12\x0e.dpzv.v1.Frame\x1a\x0e.dpzv.v1.Frame(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,11 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'dpzv.transport.wire_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FRAME']._serialized_start=38
-  _globals['_FRAME']._serialized_end=137
-  _globals['_TENSOR']._serialized_start=140
-  _globals['_TENSOR']._serialized_end=303
-  _globals['_TENSOR_ENCODING']._serialized_start=223
-  _globals['_TENSOR_ENCODING']._serialized_end=303
-  _globals['_FEDERATION']._serialized_start=305
-  _globals['_FEDERATION']._serialized_end=365
+  _globals['_FRAME']._serialized_end=157
+  _globals['_TENSOR']._serialized_start=160
+  _globals['_TENSOR']._serialized_end=362
+  _globals['_TENSOR_ENCODING']._serialized_start=243
+  _globals['_TENSOR_ENCODING']._serialized_end=362
+  _globals['_FEDERATION']._serialized_start=364
+  _globals['_FEDERATION']._serialized_end=424
 # @@protoc_insertion_point(module_scope)

@@ -8,18 +8,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Frame(_message.Message):
-    __slots__ = ("kind", "step", "fields", "tensors", "data")
+    __slots__ = ("kind", "step", "fields", "tensors", "data", "extensions")
     KIND_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     FIELDS_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    EXTENSIONS_FIELD_NUMBER: _ClassVar[int]
     kind: str
     step: int
     fields: str
     tensors: _containers.RepeatedCompositeFieldContainer[Tensor]
     data: bytes
-    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., fields: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    extensions: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kind: _Optional[str] = ..., step: _Optional[int] = ..., fields: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[Tensor, _Mapping]]] = ..., data: _Optional[bytes] = ..., extensions: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Tensor(_message.Message):
     __slots__ = ("name", "encoding", "shape")
@@ -30,11 +32,17 @@ class Tensor(_message.Message):
         ROW_SCALED_INT8: _ClassVar[Tensor.Encoding]
         BYTES: _ClassVar[Tensor.Encoding]
         UINT64: _ClassVar[Tensor.Encoding]
+        PACKED2: _ClassVar[Tensor.Encoding]
+        PACKED4: _ClassVar[Tensor.Encoding]
+        PACKED8: _ClassVar[Tensor.Encoding]
     FLOAT32: Tensor.Encoding
     FLOAT16: Tensor.Encoding
     ROW_SCALED_INT8: Tensor.Encoding
     BYTES: Tensor.Encoding
     UINT64: Tensor.Encoding
+    PACKED2: Tensor.Encoding
+    PACKED4: Tensor.Encoding
+    PACKED8: Tensor.Encoding
     NAME_FIELD_NUMBER: _ClassVar[int]
     ENCODING_FIELD_NUMBER: _ClassVar[int]
     SHAPE_FIELD_NUMBER: _ClassVar[int]

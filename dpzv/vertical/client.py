@@ -103,7 +103,9 @@ class Client:
             raise InputError(f"client {self.name!r} has no usable column besides its ID")
 
         offer = self.side.make_offer(matrix, preprocessing, counts)
-        answer = yield Message(messages.OFFER, fields=offer.model_dump())
+        answer = yield Message(
+            messages.OFFER, fields=offer.model_dump(), extensions=self.side.extensions
+        )
         if protocol_of(str(answer.fields.get("method"))) != self._config.protocol:
             raise InputError(
                 f"the server's terms are not for the {self._config.protocol} protocol, which the "

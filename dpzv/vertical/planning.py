@@ -61,7 +61,7 @@ class Planner(Handshake):
             if len(self._offers) < len(self.clients):
                 return None
             self.spec = self._freeze()
-        elif offer != self.spec.offers[client]:
+        elif offer.model_dump() != self.spec.offers[client].model_dump():
             raise Refusal(
                 f"the data or encoder of client {client!r} changed since the plan was made"
             )

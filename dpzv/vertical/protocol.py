@@ -80,6 +80,11 @@ class ClientSide(ABC):
     def make_offer(self, matrix: Matrix, preprocessing: Preprocessing, counts: Counts) -> Record:
         """What the server needs for its plan. All that this client can check comes first."""
 
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        """They go beside the offer, and name what the terms may hold beyond protocol 1."""
+        return ()
+
     @abstractmethod
     def accept(self, answer: Message, counts: Counts) -> TrainingSpec:
         """The server's terms, unless they go beyond this client's config."""

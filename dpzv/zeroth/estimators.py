@@ -145,3 +145,65 @@ class UnitEstimator:
             unit = units(step, self._count, width, device)
             self._latest = step, (signs[:, :-1], signs[:, -1], unit)
         return self._latest[1]
+
+
+class SharedEstimator:
+    """`UnitEstimator`, with each vector of signs used for every unit in turn.
+
+    So K directions take ⌈K / width⌉ vectors. A vector moves any unit's sum by the same *shift*, its
+    product with the inputs. These [rows, ⌈K / width⌉] stand in for the differences, which are the
+    shift × √width × the activation's slope at that unit, up to O(λ²).
+    """
+
+    def __init__(
+        self,
+        layer: nn.Linear,
+        activation: Callable[[Tensor], Tensor],
+        directions: Directions,
+        count: int,
+    ) -> None:
+        self._weight, self._bias = layer.weight.detach(), layer.bias.detach()
+        self._activation = activation
+        self._directions = directions
+        self._count = count
+        self._latest: tuple[int, Tensor] | None = None
+
+    @staticmethod
+    def slopes(
+        step: int, count: int, shifts: Tensor, by_unit: Tensor
+    ) -> list[tuple[Tensor, Tensor]]:
+        """The rows' `count` slopes, as factors of outer products that are flattened and joined.
+
+        `by_unit` [rows, width] is the loss's derivative by each unit's sum, times √width.
+        """
+        whole, rest = divmod(count, by_unit.shape[1])
+        if not rest:
+            return [(shifts, by_unit)]
+        some = by_unit.index_select(1, units(step, rest, by_unit.shape[1], by_unit.device))
+        return [(shifts[:, :whole], by_unit), (shifts[:, whole:], some)]
+
+    def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        signs, width = self._draw(step), len(self._bias)
+        weights = torch.cat([self._weight, signs[:, :-1]])
+        values = torch.addmm(torch.cat([self._bias, signs[:, -1]])[:, None], weights, inputs.T)
+        return self._activation(values[:width]).T, values[width:].T
+
+    def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
+        signs, width = self._draw(step), len(self._bias)
+        if rest := self._count % width:
+            unit = units(step, rest, width, slopes.device)
+            last = slopes.new_zeros(width).index_copy_(0, unit, slopes[-rest:])
+            slopes = torch.cat([slopes[:-rest], last])
+        total = (slopes.view(-1, width).T @ signs).mul_(math.sqrt(width) / self._count)
+        return [total[:, :-1], total[:, -1]]
+
+    def _draw(self, step: int) -> Tensor:
+        """[shifts, inputs + 1]. The last column is the bias's."""
+        if self._latest is None or self._latest[0] != step:
+            (width, inputs), device = self._weight.shape, self._weight.device
+            count = math.ceil(self._count / width)
+            self._latest = (
+                step,
+                self._directions.signs("linear", step, 0, count, inputs + 1, device),
+            )
+        return self._latest[1]

@@ -11,6 +11,8 @@ import dpzv
 
 pytestmark = pytest.mark.usefixtures("stored")
 
+RELEASED_FORM = {"train.direction_shape": "unit"}  # unless it is stated, new runs share directions
+
 
 def assert_same_defaults(run, released):
     found, then = (
@@ -23,7 +25,7 @@ def assert_same_defaults(run, released):
 
 @pytest.mark.parametrize("case", GOLDEN)
 def test_a_vertical_run_gives_the_released_numbers(case, expected):
-    result = dpzv.simulate("tables.toml", "run", settings=REPEATABLE | GOLDEN[case])
+    result = dpzv.simulate("tables.toml", "run", settings=REPEATABLE | RELEASED_FORM | GOLDEN[case])
     assert_same_result(result, expected["golden"][case])
     if case == "dpzv":
         assert_same_defaults("run", "unfinished")

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from dpzv.models.encoders import LinearEncoder, MlpEncoder, squash
+from dpzv.models.encoders import LinearEncoder, MlpEncoder, squash, squash_slope
 from dpzv.zeroth import estimators
 from dpzv.zeroth.directions import Directions, units
-from dpzv.zeroth.estimators import DenseEstimator, UnitEstimator
+from dpzv.zeroth.estimators import DenseEstimator, SharedEstimator, UnitEstimator
 from dpzv.zeroth.sgd import NormalisedSGD
 
 CPU = torch.device("cpu")
@@ -74,6 +74,28 @@ def test_the_estimate_is_unbiased_for_the_autograd_gradient(kind, count):
         differences = dense(estimator.probe(step, inputs)[1], step, 3)
         slopes = torch.einsum("rkw,rw->k", differences, outer)
         total += torch.cat([part.flatten() for part in estimator.gradient(step, slopes)]) / 150
+    assert (total - exact).norm() < 0.15 * exact.norm()
+
+
+@pytest.mark.parametrize("count", [30, 31, 2])
+def test_shared_slopes_are_autograds_along_their_directions_and_unbiased(count):
+    encoder, _ = make("linear", 1)
+    estimator = SharedEstimator(encoder.linear, squash, DIRECTIONS, count)
+    inputs, outer = 2 * torch.randn(8, 6), torch.randn(8, 3)
+    exact = torch.autograd.grad((encoder(inputs) * outer).sum(), list(encoder.parameters()))
+    exact, total, steps = nn.utils.parameters_to_vector(exact), 0, 4500 // count
+
+    def flat(step, slopes):
+        return torch.cat([part.flatten() for part in estimator.gradient(step, slopes)])
+
+    for step in range(steps):
+        centre, shifts = estimator.probe(step, inputs)
+        layers = estimator.slopes(step, count, shifts, outer * squash_slope(centre) * 3**0.5)
+        slopes = torch.cat([(left.T @ right).flatten() for left, right in layers])
+        total += flat(step, slopes) / steps
+    directions = torch.stack([flat(step, count * one) for one in torch.eye(count)])
+    assert torch.allclose(centre, encoder(inputs), atol=1e-5)
+    assert torch.allclose(slopes, directions @ exact, atol=1e-4)
     assert (total - exact).norm() < 0.15 * exact.norm()
 
 

@@ -28,9 +28,10 @@ from dpzv.runs.usage import Usage, measure_usage, party_device
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message, ProtocolError
 from dpzv.vertical.handshake import Welcome
+from dpzv.vertical.open.codecs import Codec
 from dpzv.vertical.open.encoder import EncoderSpec, encoder_spec, initialise, load_weights
 from dpzv.vertical.open.optimisers import Optimiser, make_optimiser
-from dpzv.vertical.open.spec import EncoderInfo, OpenManifest, OpenTrainingSpec
+from dpzv.vertical.open.spec import SHARED_DIRECTIONS, EncoderInfo, OpenManifest, OpenTrainingSpec
 from dpzv.vertical.open.upload_noise import (
     UploadNoise,
     UploadPlan,
@@ -119,7 +120,7 @@ class OpenClient(ClientSide):
             width=width,
             columns=self._dataset.raw_width(preprocessing),
             features=features,
-            per_unit=linear and config.train.direction_shape == "unit",
+            per_unit=linear and config.train.direction_shape != "dense",
             trainable=bool(trainable(self._encoder)),
             fitted=self._pca or fitted,
             upload_noise=math.isfinite(config.upload.epsilon),
@@ -127,6 +128,11 @@ class OpenClient(ClientSide):
         if self._offer.upload_noise:
             require_separate_uploads(self._offer.fitted, config.method)
         return self._offer
+
+    @property
+    def extensions(self) -> tuple[str, ...]:
+        shape = self._config.train.direction_shape
+        return (SHARED_DIRECTIONS,) if shape in (None, "shared") else ()
 
     def accept(self, answer: Message, counts: Counts) -> OpenTrainingSpec:
         terms = answer.parse(OpenTrainingSpec)
@@ -297,14 +303,17 @@ class OpenClient(ClientSide):
             if differences is not None:
                 tensors["differences"] = differences
             batch = fingerprint(training.terms.plan.schedule.batch(step))
-            request = Message(
-                messages.STEP, step, {"batch": batch}, tensors, self._config.train.codec
-            )
+            precision = self._codec.precision(messages.STEP)
+            request = Message(messages.STEP, step, {"batch": batch}, tensors, precision)
         answer = yield request
         if not answer.tensors:
             return None
-        reply = answer.floats("reply", (training.method.reply_size(len(inputs)),))
-        return reply.nan_to_num(0.0, 0.0, 0.0)
+        shape = self._codec.reply_shape(training.method, len(inputs))
+        return answer.floats("reply", shape).flatten().nan_to_num(0.0, 0.0, 0.0)
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return self.training.terms.codec_for(self.training.manifest.offer, self._config.train.codec)
 
     @cached_property
     def _delay(self) -> float:
@@ -315,8 +324,7 @@ class OpenClient(ClientSide):
         embeddings = apply_in_chunks(training.encoder, training.features[rows])
         if training.noise is not None:
             embeddings = training.noise.rows(kind, step, embeddings)
-        # Held-out rows go at full precision, so that scores match later predictions.
-        precision = "fp32" if kind == messages.HOLDOUT else self._config.train.codec
+        precision = self._codec.precision(kind)
         return Message(kind, step, tensors={"embeddings": embeddings}, precision=precision)
 
 

@@ -21,7 +21,7 @@ from dpzv.vertical.backbones import BackboneDataset, backbone_options, starting
 from dpzv.vertical.inputs import InMemoryInputs
 from dpzv.vertical.open.footprint import client_needs
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.methods.base import Link, batch_count
+from dpzv.vertical.open.methods.base import Link, Shape, batch_count
 from dpzv.vertical.open.module_checks import try_encoder
 
 _DEFAULT_WIDTH = 32
@@ -75,8 +75,9 @@ class EncoderSpec:
         kind = method_class(method or ("dpzv" if width < features else "frozen"))
         if kind.trains_encoders():
             directions = train.directions or kind.tuning.weak.directions
-            per_unit = linear and train.direction_shape == "unit"
-            steps = kind(Link(self.client, width, directions, per_unit, self.seed))
+            usual: Shape = "shared" if kind.tuning.weak.shifts else "unit"
+            shape = (train.direction_shape or usual) if linear else "dense"
+            steps = kind(Link(self.client, width, directions, shape, self.seed))
         batch = math.ceil(counts.train / batch_count(counts.train, train.batch_size))
         needs = list(client_needs(config, steps, counts, batch, width, weights))
         if linear and (config.model.init == "pca" or (config.model.init is None and fitted)):

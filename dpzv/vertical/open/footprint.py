@@ -19,14 +19,14 @@ from dpzv.vertical.open.spec import OpenServerSpec
 
 _WIDTH = "model.embedding_dim"
 _STEP = f"train.batch_size, train.directions or {_WIDTH}"
-_CODEC_BYTES = {"fp32": 4, "fp16": 2, "int8": 1}
+_CODEC_BYTES = {"fp32": 4, "fp16": 2}  # for an entry; the others take one at most
 
 
 def client_needs(
     config: Config, method: Method | None, counts: Counts, batch: int, width: int, weights: int
 ) -> Iterator[Need]:
     """Beyond its rows, which it holds already. `method` is None if it takes no steps."""
-    wire = _CODEC_BYTES[config.train.codec]
+    wire = _CODEC_BYTES.get(config.train.codec or "fp16", 1)
     yield Need("its encoder", _WIDTH, 8 * weights)
     for rows, size in (counts.train, wire), (counts.total - counts.train, 4):
         entries = rows * width
@@ -56,7 +56,7 @@ def require_server_memory(config: Config, spec: OpenServerSpec, local: bool) -> 
 
 def _server_needs(config: Config, spec: OpenServerSpec, with_clients: bool) -> Iterator[Need]:
     terms, inputs, outputs = spec.terms, spec.head_width, spec.task.outputs
-    plan, counts, wire = terms.plan, terms.counts, _CODEC_BYTES[config.train.codec]
+    plan, counts, wire = terms.plan, terms.counts, _CODEC_BYTES.get(config.train.codec or "fp16", 1)
     hidden = 0 if config.model.head else spec.head_hidden
     weights = (inputs + 1) * (outputs + hidden) + outputs * hidden
     lasting = 4 * counts.total * inputs + 8 * weights  # the cache, the head and its momentum

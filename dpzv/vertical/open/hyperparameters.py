@@ -15,7 +15,13 @@ from dpzv.vertical.open.footprint import require_server_memory
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Defaults, Method, batch_count
 from dpzv.vertical.open.plan import OpenPlan
-from dpzv.vertical.open.spec import EncoderInfo, OpenServerSpec, OpenTrainingSpec
+from dpzv.vertical.open.spec import (
+    MOST_DIRECTIONS,
+    SHARED_DIRECTIONS,
+    EncoderInfo,
+    OpenServerSpec,
+    OpenTrainingSpec,
+)
 from dpzv.vertical.spec import Protected
 
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
@@ -36,7 +42,7 @@ def read_offer(config: Config, client: str, message: Message) -> EncoderInfo:
         raise Refusal(
             f'the encoder of client {client!r} has no trainable weights. Use method "frozen".'
         )
-    return offer
+    return offer.model_copy(update={"extensions": message.extensions})
 
 
 def derive_plan(
@@ -54,7 +60,8 @@ def derive_plan(
     method = method_class(name)
     method.require_task(task)
     defaults = method.tuning.at(signal)
-    directions = config.train.directions or defaults.directions
+    shared = _shares_directions(config, defaults, offers)
+    directions = config.train.directions or _directions(defaults, offers, shared)
     plan = _plan(
         config, method, _schedule(config, defaults, counts.train), directions, task, signal
     )
@@ -75,6 +82,9 @@ def derive_plan(
         evaluations=_evaluations(plan.schedule.steps, config.train.evaluations, survives_losses),
         # A client that may vanish must leave embeddings of the test rows behind.
         evaluated_rows=counts.validation + counts.test * survives_losses,
+        shared_directions=shared,
+        # Without noise, rounding to a few bits would be the largest error.
+        codec="int2" if shared and math.isfinite(signal) and not config.train.codec else None,
     )
     covered: Protected = "labels and features" if method.keeps_rows_apart(fitted) else "labels"
     large = signal >= _LARGE
@@ -112,6 +122,26 @@ def _choose_method(
 def _is_narrow(offer: EncoderInfo) -> bool:
     """Bins and one-hots repeat each other, so a few dimensions a column hold most of them."""
     return offer.width < min(offer.features, max(2 * offer.columns, offer.features / 4))
+
+
+def _shares_directions(
+    config: Config, defaults: Defaults, offers: Mapping[str, EncoderInfo]
+) -> bool:
+    """Every client gets the same terms, so one that cannot read these decides for all."""
+    stated = config.train.direction_shape
+    return (
+        (stated == "shared" if stated else bool(defaults.shifts))
+        and all(SHARED_DIRECTIONS in offer.extensions for offer in offers.values())
+        and any(offer.shape(True) == "shared" for offer in offers.values())
+    )
+
+
+def _directions(defaults: Defaults, offers: Mapping[str, EncoderInfo], shared: bool) -> int:
+    """More cost no privacy. They are nearly free only where every client shares them."""
+    if any(offer.shape(shared) != "shared" for offer in offers.values()):
+        return defaults.directions
+    narrowest = min(offer.width for offer in offers.values())
+    return max(defaults.directions, min(defaults.shifts * narrowest, MOST_DIRECTIONS))
 
 
 def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:

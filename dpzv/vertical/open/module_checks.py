@@ -138,7 +138,7 @@ def _encoder_step(
         problem += ", as it fails with perturbed weights under torch.func.functional_call"
         remedy = "Read its weights as attributes in forward(), and do not change them there."
     trial = with_noisy_weights(encoder, role).to(rows.device)
-    side = method(Link("trial", run(trial, rows, role).shape[1], 2, per_unit=False, seed=0))
+    side = method(Link("trial", run(trial, rows, role).shape[1], 2, shape="dense", seed=0))
     with user_errors(problem, remedy):
         learner = side.learner(trial, b"trial", 1e-3)
         differences = learner.upload(0, rows)[1]

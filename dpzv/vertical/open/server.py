@@ -28,6 +28,7 @@ from dpzv.vertical.open.cache import Cache
 from dpzv.vertical.open.encoder import load_weights
 from dpzv.vertical.open.head import HeadTraining, build_head, head_steps_due
 from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods.base import Upload
 from dpzv.vertical.open.spec import OpenServerSpec
 from dpzv.vertical.protocol import HEAD_FILE, ClientState, ServerSide
 from dpzv.vertical.spec import HEAD, LABELS, AlignedRows
@@ -76,6 +77,7 @@ class OpenServer(ServerSide):
         self.clients = {name: OpenClientState() for name in plan.clients}
         self.cache = Cache(torch.from_numpy(rows.features).to(device), spec.widths)
         self._methods = {name: terms.method_for(name, offer) for name, offer in spec.offers.items()}
+        self._codecs = {n: terms.codec_for(o, config.train.codec) for n, o in spec.offers.items()}
         self._mechanism = GaussianMechanism(plan.replies, random)
         self._pacing = method_class(terms.method).pacing(config.train.max_staleness)
         labels, keep = torch.from_numpy(rows.labels[: terms.counts.train]), 1.0
@@ -139,7 +141,10 @@ class OpenServer(ServerSide):
         plan = self.plan.model_dump(exclude={"epsilon", "epsilon_claimed", "clients"})
         return {
             "plan": results.OpenPlan(
-                **plan, directions=self.terms.directions, rate=self.terms.learning_rate
+                **plan,
+                directions=self.terms.directions,
+                rate=self.terms.learning_rate,
+                shared_directions=self.terms.shared_directions,
             ),
             "staleness": results.Staleness(
                 bound=bound if math.isfinite(bound) else None,
@@ -153,7 +158,7 @@ class OpenServer(ServerSide):
         step, state, method = message.step, self.clients[client], self._methods[client]
         due = self.releases.next_index(client)
         if step < due:  # a retry: whatever it holds, it gets the logged reply or none
-            return _reply(step, self.releases.recall(client, step))
+            return self._reply(client, step, self.releases.recall(client, step))
         if step > due or step >= self.plan.schedule.steps or not state.filled or state.finished:
             raise ProtocolError(f"step {step} is outside the schedule")
         batch = self.plan.schedule.batch(step)
@@ -180,16 +185,26 @@ class OpenServer(ServerSide):
         targets = self.targets.index_select(0, rows)
         gradients, outputs = self.head_training.gradients.by_inputs(inputs, targets)
         gradients = torch.where(finite, gradients[:, self.cache.columns[client]], 0.0)
-        slopes = None if differences is None else differences.to(device)
+        upload = Upload(
+            embeddings.to(device), None if differences is None else differences.to(device)
+        )
         reply = self.releases.release(
-            client, step, lambda: method.answer(step, gradients, slopes, self._mechanism)
+            client, step, lambda: method.answer(step, gradients, upload, self._mechanism)
         )
         state.staleness[staleness] += 1
         loss = self._loss.values(outputs, targets).mean()
         self.metrics.append(
             {"kind": "step", "client": client, "step": step, "staleness": staleness, "loss": loss}
         )
-        return _reply(step, reply)
+        return self._reply(client, step, reply)
+
+    def _reply(self, client: str, step: int, value: Tensor | None) -> Message:
+        """No tensor means that a crash lost this step, and the client skips it."""
+        if value is None:
+            return Message(STEP, step)
+        method, codec = self._methods[client], self._codecs[client]
+        value = value.view(codec.reply_shape(method, len(self.plan.schedule.batch(step))))
+        return Message(STEP, step, {}, {"reply": value}, codec.reply_precision(method))
 
     def _store(self, client: str, message: Message) -> Message | None:
         kind, step, state = message.kind, message.step, self.clients[client]
@@ -252,11 +267,6 @@ class OpenServer(ServerSide):
             )
         self.releases.sync()
         return labels.long().to(true.device)
-
-
-def _reply(step: int, value: Tensor | None) -> Message:
-    """No tensor means that a crash lost this step, and the client skips it."""
-    return Message(STEP, step, tensors={} if value is None else {"reply": value})
 
 
 SERVER_SIDE = OpenServer

@@ -2,9 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 from torch import Tensor
 
 from dpzv.config import Config
@@ -15,18 +21,21 @@ from dpzv.privacy.plan import Plan
 from dpzv.record import Record
 from dpzv.transport.messages import Message, ProtocolError
 from dpzv.vertical.open.cache import Cache
+from dpzv.vertical.open.codecs import CODECS, Codec
 from dpzv.vertical.open.methods import method_class
-from dpzv.vertical.open.methods.base import Link, Method
+from dpzv.vertical.open.methods.base import Link, Method, Shape
 from dpzv.vertical.open.plan import OpenPlan
 from dpzv.vertical.spec import ClientManifest, ServerSpec, TrainingSpec
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Size = Annotated[int, Field(ge=0, lt=2**40)]
 
-# How far a server may go where the config leaves the choice to it. Every default is far below.
-_MOST_DIRECTIONS = 1024
+# How far a server may go where the config leaves the choice to it. No default goes further.
+MOST_DIRECTIONS = 1024
 _MOST_EPOCHS = 1000
 _LARGEST_FACTOR = 1000.0
+
+SHARED_DIRECTIONS = "shared-directions"  # the extension under which the terms may name them
 
 
 class EncoderInfo(Record):
@@ -35,10 +44,18 @@ class EncoderInfo(Record):
     width: Annotated[_Size, Field(gt=0)]
     columns: _Size  # in its file
     features: _Size  # after encoding
-    per_unit: bool
+    per_unit: bool  # a linear encoder, whose directions may each perturb one unit
     trainable: bool
     fitted: bool  # whether anything was fitted on its rows
     upload_noise: bool = False
+    # Those of the offer's message. They serve to make the plan, and are not stored.
+    extensions: Annotated[tuple[str, ...], Field(exclude=True)] = ()
+
+    def shape(self, shared: bool) -> Shape:
+        """Under upload noise the server could not read a unit's slope from the centre."""
+        if not self.per_unit:
+            return "dense"
+        return "shared" if shared and not self.upload_noise else "unit"
 
 
 class OpenTrainingSpec(TrainingSpec):
@@ -48,14 +65,26 @@ class OpenTrainingSpec(TrainingSpec):
     start_gain: _Positive
     evaluations: tuple[NonNegativeInt, ...]  # the steps before which held-out rows are uploaded
     evaluated_rows: NonNegativeInt
+    shared_directions: bool = False
+    codec: Literal["int4", "int2"] | None = None  # for shared directions, if a config names none
+
+    @model_serializer(mode="wrap")
+    def _without_unused_extensions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A client that has not asked for them refuses these keys, whatever they hold."""
+        later = "shared_directions", "codec"
+        return {key: value for key, value in dump(self).items() if value or key not in later}
 
     @property
     def privacy(self) -> Plan:
         return self.plan.privacy
 
     def method_for(self, client: str, offer: EncoderInfo) -> Method:
-        link = Link(client, offer.width, self.directions, offer.per_unit, self.plan.schedule.seed)
-        return method_class(self.method)(link)
+        shape, seed = offer.shape(self.shared_directions), self.plan.schedule.seed
+        return method_class(self.method)(Link(client, offer.width, self.directions, shape, seed))
+
+    def codec_for(self, offer: EncoderInfo, stated: str | None) -> Codec:
+        shared = offer.shape(self.shared_directions) == "shared"
+        return CODECS[stated or (self.codec if shared else None) or "fp16"]
 
     def measurements(self, client: str, offer: EncoderInfo) -> int:
         """How many nearly linear measurements of one training row reach the server."""
@@ -118,7 +147,9 @@ class OpenTrainingSpec(TrainingSpec):
             "plan.schedule.steps": schedule.steps <= most_steps,
             "plan.schedule.seed": schedule.seed == config.seed,
             "directions": self.directions
-            == (train.directions or min(self.directions, _MOST_DIRECTIONS)),
+            == (train.directions or min(self.directions, MOST_DIRECTIONS)),
+            "shared_directions": train.direction_shape in (None, "shared")
+            or not self.shared_directions,
             "rate": rate == (train.rate or min(rate, _LARGEST_FACTOR)),
             "start_gain": self.start_gain <= _LARGEST_FACTOR,
             "evaluations": len(set(points)) == len(points) <= 1000

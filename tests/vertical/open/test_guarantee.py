@@ -21,6 +21,9 @@ from dpzv.vertical.open.cache import BOUND
 from simulations.crashes import read_releases
 
 GAUSSIAN_METHODS = ["dpzv", "split", "vafl", "zoo-vfl", "czofo"]
+# DPZV shares its directions. An odd number of them ends with a shift that one unit uses alone.
+FORMS = [{"method": method} for method in GAUSSIAN_METHODS]
+FORMS += [{"train.directions": 7}, {"train.direction_shape": "unit"}]
 SEEDED = {"privacy.insecure_noise_seed": 1}
 
 
@@ -50,12 +53,12 @@ def answer(rig, client, request):
     return found.tensors["reply"].double() * len(request.tensors["embeddings"])
 
 
-@pytest.mark.parametrize("method", GAUSSIAN_METHODS)
+@pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("scale", [1.0, 1e4])
-def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, method, scale):
+def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, form, scale):
     sums = []
     for neighbour in 0, 1:
-        settings = {"method": method, "privacy.clip": 0.01, "server.class_weights.yes": 50.0}
+        settings = form | {"privacy.clip": 0.01, "server.class_weights.yes": 50.0}
         with Rig(tmp_path / str(neighbour), settings).until(0) as rig:
             randomise_head(rig)
             if neighbour:
@@ -67,9 +70,10 @@ def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, met
     assert 0.005 < (sums[0] - sums[1]).norm() <= 0.02 * 1.02  # the rest is the grid's rounding
 
 
-@pytest.mark.parametrize("method", GAUSSIAN_METHODS)
-def test_replies_carry_the_noise_that_the_result_reports(tmp_path, method):
-    settings = {"method": method, "train.directions": 2000, "privacy.epsilon": 0.01} | SEEDED
+@pytest.mark.parametrize("form", FORMS, ids=str)
+def test_replies_carry_the_noise_that_the_result_reports(tmp_path, form):
+    directions = 2000 + form.get("train.directions", 0)
+    settings = form | {"train.directions": directions, "privacy.epsilon": 0.01} | SEEDED
     with Rig(tmp_path, settings | {"train.batch_size": 420}).until(0) as rig:
         rig.side.head_training.step = rig.side.plan.head_steps  # a head of zeros: no signal
         noise, plan = answer(rig, "bank", rig.request("bank", 0)), rig.side.plan

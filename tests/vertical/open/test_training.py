@@ -22,7 +22,9 @@ def weights(encoder):
 @pytest.mark.parametrize(
     "settings",
     [{"method": name} for name in OPEN_METHODS if name != "frozen"]
-    + [{"train.direction_shape": "dense"}, {"model.encoder": "mlp"}, {"train.codec": "int8"}],
+    + [{"train.direction_shape": "dense"}, {"model.encoder": "mlp"}, {"train.codec": "int8"}]
+    + [{"train.direction_shape": "unit"}, {"train.codec": "int4"}, {"train.codec": "int2"}]
+    + [{"method": "vafl", "train.codec": "int2"}],
     ids=str,
 )
 def test_clients_learn_what_their_frozen_start_cannot_show(tmp_path, settings):
@@ -66,21 +68,23 @@ def test_the_log_of_replies_rebuilds_an_encoder(tmp_path):
     assert torch.equal(weights(start), weights(live.encoder))
 
 
-@pytest.mark.parametrize("shape", ["unit", "dense"])
+@pytest.mark.parametrize(
+    ("shape", "count"), [("unit", 8), ("dense", 8), ("shared", 8), ("shared", 7), ("shared", 1)]
+)
 @pytest.mark.parametrize(("codec", "error"), [("fp32", 1e-3), ("fp16", 1e-3), ("int8", 5e-3)])
 def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
-    tmp_path, shape, codec, error
+    tmp_path, shape, count, codec, error
 ):
     settings = EXACT | {"train.direction_shape": shape, "train.codec": codec, "privacy.clip": 0.5}
-    with Rig(tmp_path, settings).until(4) as rig:
+    with Rig(tmp_path, settings | {"train.directions": count}).until(4) as rig:
         server, training = rig.side, rig.clients["bank"].side.training
         server.head_training.step = server.plan.head_steps
         rows, inputs = server.plan.schedule.batch(4), training.inputs().double()
         head, others = copy.deepcopy(server.head).double(), server.cache.values[rows, 2:].double()
         slopes = []
-        for direction in 8 * torch.eye(8):
+        for direction in count * torch.eye(count):
             losses = []
-            for side in 1e-3, -1e-3:
+            for side in 1e-6, -1e-6:  # small, so that no row crosses a kink of the head
                 moved = copy.deepcopy(training.encoder).double()
                 parts = training.learner.gradient(4, inputs, direction)
                 for weight, part in zip(moved.parameters(), parts, strict=True):
@@ -89,7 +93,7 @@ def test_a_reply_equals_the_plain_form_with_two_head_passes_a_direction(
                 losses.append(
                     nn.functional.cross_entropy(outputs, server.targets[rows], reduction="none")
                 )
-            slopes.append((losses[0] - losses[1]) / 2e-3)
+            slopes.append((losses[0] - losses[1]) / 2e-6)
         slopes = torch.stack(slopes, 1).detach()
         clipped = slopes * (0.5 / slopes.norm(dim=1, keepdim=True)).clamp(max=1)
         reply = rig.until(5).replies("bank")[4]

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -18,6 +18,8 @@ from dpzv.zeroth.estimators import DenseEstimator
 
 _BATCHES = 8
 _LARGEST_BATCH = 8192
+
+Shape = Literal["shared", "unit", "dense"]  # of directions; `zeroth.estimators` has one class each
 
 
 def batch_count(rows: int, batch_size: int | None) -> int:
@@ -31,6 +33,7 @@ class Defaults:
 
     epochs: float  # 0: the clients never train, whatever the config says
     directions: int = 1
+    shifts: int = 0  # with shared directions, how many for each unit. 0: they are not shared
     rate: float = 1.0  # a multiple of the rule in `hyperparameters`
     clip: float = 1.0  # times √directions
     start_gain: float = 0.2  # a small random start lets training outweigh it
@@ -60,7 +63,7 @@ class Link:
     client: str
     width: int
     directions: int
-    per_unit: bool
+    shape: Shape
     seed: int
 
 
@@ -77,6 +80,13 @@ class Pacing:
     def clock(self, answered: Collection[int]) -> float:
         """How far the run has come, from each client's count of replies."""
         return sum(answered) / len(answered)
+
+
+class Upload(NamedTuple):
+    """What a client sends about a batch."""
+
+    embeddings: Tensor  # [rows, width]
+    differences: Tensor | None = None
 
 
 class Learner(Protocol):
@@ -140,6 +150,10 @@ class Method(ABC):
     def reply_size(self, rows: int) -> int:
         return self.link.directions
 
+    @property
+    def replies_by_row(self) -> bool:
+        return self.reply_size(2) > self.reply_size(1)
+
     def client_entries(self, rows: int, weights: int) -> int:
         """About how many float32 entries a client's step holds at once, at least."""
         return 4 * rows * self.link.width
@@ -166,7 +180,7 @@ class Method(ABC):
 
     @abstractmethod
     def answer(
-        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+        self, step: int, gradients: Tensor, upload: Upload, mechanism: GaussianMechanism
     ) -> Tensor:
         """The reply, from each row's loss gradient [rows, width] at this client's embedding.
 

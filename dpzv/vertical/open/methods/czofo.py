@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.privacy.mechanisms import GaussianMechanism
-from dpzv.vertical.open.methods.base import Defaults, Learner, Tuning
+from dpzv.vertical.open.methods.base import Defaults, Learner, Tuning, Upload
 from dpzv.vertical.open.methods.vafl import FirstOrder, first_order
 from dpzv.zeroth.directions import Directions
 
@@ -32,7 +32,7 @@ class Czofo(FirstOrder):
         return 2 * rows * self.link.directions * self.link.width
 
     def answer(
-        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+        self, step: int, gradients: Tensor, upload: Upload, mechanism: GaussianMechanism
     ) -> Tensor:
         signs = self._signs(step, len(gradients), gradients.device)
         # [K, rows, width] times each row's own gradient: its slope along each direction.

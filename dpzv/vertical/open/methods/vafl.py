@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from dpzv.models.deep import DeepEncoder
 from dpzv.privacy.mechanisms import GaussianMechanism
-from dpzv.vertical.open.methods.base import Defaults, Learner, Method, Tuning
+from dpzv.vertical.open.methods.base import Defaults, Learner, Method, Tuning, Upload
 from dpzv.zeroth.estimators import trainable
 
 
@@ -96,6 +96,6 @@ class Vafl(FirstOrder):
         return 11 * rows * self.link.width
 
     def answer(
-        self, step: int, gradients: Tensor, differences: Tensor | None, mechanism: GaussianMechanism
+        self, step: int, gradients: Tensor, upload: Upload, mechanism: GaussianMechanism
     ) -> Tensor:
         return mechanism.each_row(gradients) / len(gradients)
