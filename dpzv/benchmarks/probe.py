@@ -69,7 +69,7 @@ def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> di
         def forward() -> None:
             training.encoder(training.inputs()[:few])
 
-        device = training.features.device
+        device = training.device
         work = (step, forward) if timed else (step if schedule.steps else forward,)
         seconds = [[_seconds(part, device) for part in work] for _ in range(steps)]
         usage = side.save_encoder()

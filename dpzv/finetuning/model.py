@@ -16,6 +16,8 @@ from dpzv.models.fingerprint import Fingerprint
 from dpzv.models.pretrained import autocast, import_extra, load_config, load_model, load_tokenizer
 from dpzv.models.tuning import tune
 
+_BAND_ENTRIES = 2**22
+
 
 class LanguageModel:
     """A Hugging Face model with its text processor. Dropout is off throughout."""
@@ -64,6 +66,8 @@ class LanguageModel:
 
         with ExitStack() as stack:
             stack.enter_context(autocast(self.device, self._precision))
+            if self._precision == "bf16" and "forward" not in vars(self.output_layer):
+                stack.enter_context(_replaced(self.output_layer, self._every_output))
             if self.task != "classifier":
                 stack.enter_context(self.module.base_model.register_forward_hook(keep_positions))
             logits: Tensor = self.module(**batch.inputs, **self._options).logits
@@ -76,12 +80,7 @@ class LanguageModel:
 
         def label_rows_only(states: Tensor) -> Tensor:
             seen.append(states.float())
-            weight = functional.embedding(self.label_rows, self.output_layer.weight).float()
-            bias = (
-                None if self.output_layer.bias is None else self.output_layer.bias[self.label_rows]
-            )
-            with autocast(self.device, "fp32"):  # bfloat16 would round a logit to about 0.1
-                return functional.linear(seen[0], weight, bias)
+            return self._outputs(seen[0], self.label_rows)
 
         with _replaced(self.output_layer, label_rows_only):
             logits = self.logits(batch)[:, 0]
@@ -107,6 +106,19 @@ class LanguageModel:
                 f"model.name: in {type(self.module).__name__} a row's loss depends on the other "
                 "rows of its batch, or on their padding, which would void the privacy guarantee"
             )
+
+    def _outputs(self, states: Tensor, units: Tensor) -> Tensor:
+        """Some units of the last layer, in float32. bfloat16 would round a logit to about 0.1."""
+        weight = functional.embedding(units, self.output_layer.weight).float()
+        bias = None if self.output_layer.bias is None else self.output_layer.bias[units]
+        with autocast(self.device, "fp32"):
+            return functional.linear(states.float(), weight, bias)
+
+    def _every_output(self, states: Tensor) -> Tensor:
+        """In bands, so that a vocabulary's matrix is never held in float32."""
+        units = torch.arange(self.output_layer.out_features, device=self.device)
+        bands = units.split(max(_BAND_ENTRIES // self.output_layer.in_features, 1))
+        return torch.cat([self._outputs(states, band) for band in bands], dim=-1)
 
 
 def _at(states: Tensor, positions: Tensor) -> Tensor:

@@ -23,6 +23,7 @@ from dpzv.finetuning.result import finetune_result, model_card
 from dpzv.finetuning.saving import ModelFolder
 from dpzv.finetuning.tokenisation import digest
 from dpzv.finetuning.trainer import Trainer, TrainingLoop
+from dpzv.models.devices import explaining_memory
 from dpzv.models.fingerprint import mismatch_hint
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.privacy.releases import Releases
@@ -58,6 +59,7 @@ class RunRecord(Document):
     data: str  # the training rows' digest
 
 
+@explaining_memory("fine-tuning", "A lower model.max_tokens helps in a new run.")
 def finetune(
     config: FinetuneConfig,
     out: Path,

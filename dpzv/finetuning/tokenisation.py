@@ -225,6 +225,15 @@ class TextProcessor:
             members = list(alike)
             yield from (members[start : start + size] for start in range(0, len(members), size))
 
+    def tight_groups(
+        self, examples: Sequence[Example], size: int
+    ) -> Iterator[tuple[list[int], int]]:
+        """All rows in micro-batches of like lengths, each with the length of its longest row."""
+        ordered = sorted(range(len(examples)), key=lambda row: len(examples[row].tokens))
+        for start in range(0, len(ordered), size):
+            group = ordered[start : start + size]
+            yield group, len(examples[group[-1]].tokens)
+
     def collate(
         self, examples: Sequence[Example], device: torch.device, tokens: int | None = None
     ) -> Batch:

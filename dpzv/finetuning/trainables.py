@@ -13,6 +13,7 @@ from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange, in_row_
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.model import LanguageModel, untie
 from dpzv.finetuning.tokenisation import Batch, Example, digest
+from dpzv.models.devices import storage_device, stored_for, streamed
 from dpzv.models.prefix import SplitTransformer, cached
 from dpzv.models.tuning import merge_lora
 from dpzv.zeroth.estimators import trainable
@@ -67,6 +68,7 @@ class WholeModel:
         self._cut = SplitTransformer(model.module, config.model.top_k) if top_k else None
         self._states: dict[_Key, Tensor] = {}
         self._room = config.model.cache_megabytes * 10**6
+        self._storage = storage_device(self._room, model.device)
 
     def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
         for group in self._model.processor.groups(
@@ -92,15 +94,20 @@ class WholeModel:
                 return model.losses(batch)[:, None]
             return model.classify(batch)[0]
 
-        groups = list(model.processor.groups(examples, range(len(examples)), self._size, True))
-        values = torch.cat([self._packed(split, group, output)() for group in groups])
-        return in_row_order(values, groups)
+        # Nothing is clipped here, so rows are no longer than they need be, whatever `train.pad` is.
+        groups, values = [], []
+        for group, tokens in model.processor.tight_groups(examples, self._size):
+            groups.append(group)
+            values.append(self._packed(split, group, output, tokens)())
+        return in_row_order(torch.cat(values), groups)
 
     def merge(self) -> None:
         merge_lora(self.module.base_model)
 
-    def _packed(self, split: str, rows: list[int], run: Callable[[Batch], Tensor]) -> Losses:
-        batch = self._model.batch([self._splits[split][row] for row in rows])
+    def _packed(
+        self, split: str, rows: list[int], run: Callable[[Batch], Tensor], tokens: int | None = None
+    ) -> Losses:
+        batch = self._model.batch([self._splits[split][row] for row in rows], tokens)
         return self._bind([(split, row, False) for row in rows], batch, run)
 
     def _bind(
@@ -120,14 +127,14 @@ class WholeModel:
         kept = {at: self._states[key] for at, key in enumerate(keys) if key and key in self._states}
         if kept and len(kept) == sum(key is not None for key in keys):
             some = next(iter(kept.values()))
-            states = some.new_zeros(*mask.shape, some.shape[1])
+            states = some.new_zeros(*mask.shape, some.shape[1], device=mask.device)
             for at, own in kept.items():
                 states[at, : len(own)] = own
             return states
         states = self._cut.prefix(partial(self._model.logits, batch))
         for key, padded, length in zip(keys, states, mask.sum(1).tolist(), strict=True):
             if key and key not in self._states and padded[:length].nbytes <= self._room:
-                self._states[key] = padded[:length].clone()
+                self._states[key] = padded[:length].to(self._storage, copy=True)
                 self._room -= padded[:length].nbytes
         return states.masked_fill(mask[:, :, None] == 0, 0).contiguous()
 
@@ -221,21 +228,22 @@ class CachedHead:
             groups = arrange(self._keys[split], _BLOCK_ROWS)
             shrunk = torch.cat([self._shrunk(values[group, classes:]) for group in groups])
             pieces = in_row_order(shrunk, groups), values[:, :classes], labels
-            self._rows[split] = torch.cat(pieces, dim=1).to(model.device)
+            self._rows[split] = stored_for(model.device, torch.cat(pieces, dim=1))
         self.module = Offset(states.shape[1], classes).to(model.device)
         self.weights = trainable(self.module)
 
     def blocks(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
         """The inputs for `rows`, as in `FixedShapeBatcher.batches`. Filler is all zeros."""
-        keys, device = self._keys[split], self._model.device
-        numbers = torch.tensor(rows, dtype=torch.long, device=device)
+        keys, stored = self._keys[split], self._rows[split]
+        numbers = torch.tensor(rows, dtype=torch.long, device=stored.device)
         for group in arrange([keys[row] for row in rows], _BLOCK_ROWS):
-            held = torch.tensor(group, device=device)
-            yield group, self._rows[split][numbers[held]].masked_fill_(held[:, None] == FILLER, 0)
+            held = torch.tensor(group, device=stored.device)
+            block = stored[numbers[held]].masked_fill_(held[:, None] == FILLER, 0)
+            yield group, block.to(self._model.device)
 
     def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
         if rows:
-            yield partial(self.module, self._rows[split][list(rows)])
+            yield partial(self.module, self._rows[split][list(rows)].to(self._model.device))
 
     def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
         for held, block in self.blocks(split, rows):
@@ -246,7 +254,8 @@ class CachedHead:
 
     @torch.no_grad()
     def outputs(self, split: str) -> Tensor:
-        return self.module.logits(self._rows[split]).cpu()
+        parts = streamed(self._rows[split], self._model.device)
+        return torch.cat([self.module.logits(part).cpu() for part in parts])
 
     @torch.no_grad()
     def merge(self) -> None:
@@ -279,7 +288,7 @@ class CachedHead:
         groups, values = [], []
         for group, batch in batcher.batches(examples) if batcher else packed:
             groups.append(group)
-            values.append(torch.cat(model.classify(batch), dim=1))
+            values.append(torch.cat(model.classify(batch), dim=1).cpu())
             count(len(group) - group.count(FILLER))
         return in_row_order(torch.cat(values), groups)
 

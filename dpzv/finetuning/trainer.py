@@ -30,6 +30,7 @@ from dpzv.runs.directory import CHECKPOINT_FILE, PartyFiles
 from dpzv.runs.progress import CheckpointTimer
 from dpzv.runs.results import Metrics
 from dpzv.text import cause
+from dpzv.zeroth.precision import smoothing_for
 
 log = logging.getLogger("dpzv.finetune")
 
@@ -78,7 +79,8 @@ class Trainer:
                     self.trainable, hyperparameters, config.privacy.clipping, mechanism
                 )
             else:
-                smoothing, probes = config.train.smoothing, len(self.splits["probes"])
+                probes, precision = len(self.splits["probes"]), config.model.precision
+                smoothing = smoothing_for(config.train.smoothing, precision, config.chosen_tune)
                 optimiser = ZerothOrderOptimiser(
                     self.trainable, hyperparameters, smoothing, mechanism, probes
                 )

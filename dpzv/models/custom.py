@@ -24,9 +24,15 @@ PROBE_ROWS = 16
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Draw initial weights from `seed`, and leave the caller's generator as it was."""
-    with torch.random.fork_rng(devices=[]):
+    """Draw from `seed` on every device, and leave the caller's generators as they were.
+
+    A process that has not started CUDA is spared its memory.
+    """
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    with torch.random.fork_rng(gpus, device_type="cuda"):
         torch.default_generator.manual_seed(seed)
+        for index in gpus:
+            torch.cuda.default_generators[index].manual_seed(seed)
         yield
 
 

@@ -88,7 +88,9 @@ class DeepEncoder(nn.Module):
         self._packed = row, prefix = rows[0].clone(), prefixes(slice(1))[0]
         start = backbone.fingerprint.value
         key = "prefixes", start, str(backbone.settings.top_k), rows.numpy().tobytes()
-        return cached(self.options.cache_dir, key, compute)
+        # The cache holds bytes, and under autocast a CPU and a GPU give states of different types.
+        dtype = [str(prefix.dtype)] if backbone.settings.precision == "bf16" else []
+        return cached(self.options.cache_dir, [*key, *dtype], compute)
 
     def _features(self, rows: Tensor) -> Tensor:
         samples, states, others = self.split(rows)

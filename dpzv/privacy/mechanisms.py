@@ -18,8 +18,7 @@ from dpzv.privacy.clipping import (
 )
 from dpzv.privacy.plan import Noise
 from dpzv.privacy.randomness import SecretRandom
-
-_BLOCK = 1 << 15  # draws at a time, few enough to stay in the processor's cache
+from dpzv.privacy.staging import StagedNoise
 
 
 class GaussianMechanism:
@@ -50,10 +49,10 @@ class GaussianMechanism:
             # Sums are lazy, so a lone chunk never has all its totals in memory at once. Any
             # other is finished, and freed, before the next one is computed.
             totals = add_clipped(list(totals) if index else totals, chunk(), self._noise.clip)
+        staged = StagedNoise(self._random, [w.numel() for w in weights], weights[0].device)
         for total in totals:
             if self._noise.std:
-                for block in total.view(-1).split(_BLOCK):
-                    noise = self._random.bulk_normal(len(block)).to(block.device)
+                for block, noise in staged.beside(total.view(-1)):
                     self._round_to_grid(block.add_(noise, alpha=self._noise.std))
             yield total
 

@@ -10,9 +10,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+# Of the whole process, since the server's handlers run on gRPC's threads.
+_simulations: set[object] = set()
+
 
 class Interrupted(BaseException):
     """SIGTERM or Ctrl-C. Like KeyboardInterrupt, it passes through `except Exception`."""
+
+
+@contextmanager
+def simulating() -> Iterator[None]:
+    """Inside it, this process's parties know that all the others are on the same machine."""
+    token = object()
+    _simulations.add(token)
+    try:
+        yield
+    finally:
+        _simulations.remove(token)
+
+
+def is_simulating() -> bool:
+    return bool(_simulations)
 
 
 def thread_share(parties: int) -> int:

@@ -6,10 +6,10 @@ from typing import Annotated
 import torch
 from pydantic import Field
 
-from dpzv.config import Config
+from dpzv.config import SERVER, Config
 from dpzv.models.devices import select_device
 from dpzv.record import Record
-from dpzv.runs.process import peak_memory
+from dpzv.runs.process import is_simulating, peak_memory
 
 _Bytes = Annotated[int, Field(ge=0, lt=2**60)]
 
@@ -30,7 +30,13 @@ class Usage(Record):
 
 
 def party_device(config: Config, party: str) -> torch.device:
-    return select_device(config.party(party).device or config.device, party)
+    """In a simulation, "auto" deals out the GPUs: first to the clients, with their large models."""
+    name = config.party(party).device or config.device
+    if name != "auto" or not is_simulating():
+        return select_device(name, party)
+    parties = *config.client_names, SERVER
+    dealt = [each for each in parties if (config.party(each).device or config.device) == "auto"]
+    return select_device(name, party, dealt.index(party))
 
 
 def measure_usage(device: torch.device) -> Usage:

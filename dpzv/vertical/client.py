@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
 
 from dpzv.config import Config
@@ -9,6 +10,7 @@ from dpzv.config.settings import lasting_settings, shared_settings
 from dpzv.data.dataset import PartyDataset, Rows
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
+from dpzv.models.devices import explaining_memory
 from dpzv.runs.directory import DONE_FILE, ROWS_FILE, CheckpointStore, Folder, PartyFiles
 from dpzv.runs.process import return_free_memory
 from dpzv.runs.progress import Progress, ignore
@@ -46,10 +48,11 @@ class Client:
         record = folder and folder.record(lasting_settings(config, name))
         party_device(config, name)  # a missing GPU shows before the data is read
         self._shared = dataset is not None  # then the caller may read it again
-        self.dataset = dataset or open_client(config, name, supplied, dry=folder is None)
-        self.side = client_side(config.protocol)(config, self.dataset, supplied, local, report)
-        if folder and record:
-            self._resume(folder, record)
+        with explaining_client_memory(name):
+            self.dataset = dataset or open_client(config, name, supplied, dry=folder is None)
+            self.side = client_side(config.protocol)(config, self.dataset, supplied, local, report)
+            if folder and record:
+                self._resume(folder, record)
 
     def __enter__(self) -> Self:
         return self
@@ -70,11 +73,12 @@ class Client:
             run=self.manifest.terms.run if self.manifest and self._folder else None,
         )
         welcome = yield from greet(hello)
-        if hello.run is None:
-            yield from self._join(welcome)
-        if self._folder is not None:
-            yield from self.side.converse(welcome)
-            self._folder.write_json(DONE_FILE, {})
+        with explaining_client_memory(self.name):
+            if hello.run is None:
+                yield from self._join(welcome)
+            if self._folder is not None:
+                yield from self.side.converse(welcome)
+                self._folder.write_json(DONE_FILE, {})
         self.done = True
         yield Message(messages.BYE)
 
@@ -139,6 +143,14 @@ class Client:
         if not self._shared:
             self.dataset.release()
             return_free_memory()
+
+
+def explaining_client_memory(name: str) -> AbstractContextManager[None]:
+    remedy = (
+        "A method that backpropagates uses micro-batches only with train.recompute, and an encoder "
+        "without a backbone needs a lower train.batch_size."
+    )
+    return explaining_memory(f"client {name!r}", remedy)
 
 
 def read_manifest(record: Mapping[str, Any]) -> ClientManifest:

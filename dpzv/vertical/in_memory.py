@@ -6,6 +6,7 @@ from pathlib import Path
 
 from dpzv.config import Config
 from dpzv.runs.directory import Folder
+from dpzv.runs.process import simulating
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.results import VerticalResult
 from dpzv.transport.codec import Traffic
@@ -59,6 +60,6 @@ def run_locally(
     report: Callable[[Progress], None],
     supplied: InMemoryInputs | None = None,
 ) -> VerticalResult:
-    with open_parties(config, out, resume, report, supplied) as (server, clients):
+    with simulating(), open_parties(config, out, resume, report, supplied) as (server, clients):
         exchange(server, clients, server.traffic, server.tick)
         return server.finish()

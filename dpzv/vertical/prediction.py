@@ -16,6 +16,7 @@ from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, key_id
 from dpzv.data.tables import id_mismatch_hint, write_csv
 from dpzv.data.tabular import TableDataset, id_columns, read_party_table
 from dpzv.errors import InputError
+from dpzv.models.devices import explaining_memory
 from dpzv.models.refit import Refit, apply_in_chunks
 from dpzv.runs.directory import PartyFiles
 from dpzv.runs.outputs import ScoreFiles
@@ -80,7 +81,8 @@ class FinishedClient:
         self._rows.encode(self.manifest.preprocessing, self._rows.locate(table.keys[:1]))
 
     def compute(self, keys: list[str]) -> Tensor:
-        return self._predictor.compute(_encode(self._rows, self.manifest.preprocessing, keys))
+        with explaining_memory(f"client {self.name!r}"):
+            return self._predictor.compute(_encode(self._rows, self.manifest.preprocessing, keys))
 
     def release(self, computed: Tensor) -> Tensor:
         """What the server may see. It may spend a round of prediction."""

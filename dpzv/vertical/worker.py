@@ -8,6 +8,7 @@ from pathlib import Path
 from dpzv.config import SERVER, build_config
 from dpzv.errors import RunError
 from dpzv.runs.children import Parent, work_for_parent
+from dpzv.runs.process import simulating
 from dpzv.transport.channel import Address
 from dpzv.vertical.deployment import Endpoint, join, serve
 
@@ -15,6 +16,7 @@ _HOST = "127.0.0.1"
 _ORPHAN_SECONDS = 5.0
 
 
+@simulating()
 def _run(launcher: Parent) -> None:
     party, job = sys.argv[1], launcher.inbox.get(timeout=60)
     config, out = build_config(tomllib.loads(job["config"])), Path(job["out"])

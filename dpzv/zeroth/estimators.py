@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
 from dpzv.zeroth.directions import Directions, units
+from dpzv.zeroth.precision import without_tf32
 
 # How many perturbed weights, and how many rows × directions, one batched pass may hold.
 _BATCHED_WEIGHTS = 2**22
@@ -43,6 +44,7 @@ class DenseEstimator:
         self._batched = count > 1
 
     @torch.no_grad()
+    @without_tf32()
     def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
         sums, differences = [], []
         chunk = min(self._chunk, max(1, _BATCHED_ROWS // len(inputs)))

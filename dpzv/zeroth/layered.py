@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.perturbation import Perturbation
+from dpzv.zeroth.precision import without_tf32
 from dpzv.zeroth.sgd import GradientScale
 
 # Entries of a tensor that one chunk of an update covers. A multiple of 128, as `span` needs.
@@ -30,6 +31,7 @@ class LayeredEstimator:
         self._smoothing = smoothing
 
     @torch.no_grad()
+    @without_tf32()
     def probe(self, step: int, forward: Callable[[], Tensor]) -> tuple[Tensor, Tensor]:
         """The float32 centre [rows, width] and differences [rows, K, width] of a micro-batch."""
         sums, differences = [], []

@@ -68,15 +68,16 @@ class Perturbation(TorchFunctionMode):
         name, size = self._names[id(weight)], weight.numel()
         entries = range(start, start + length)
         signs = self._directions.span(name, self._step, self._k, size, entries, weight.device)
-        return self._shifted(weight.reshape(-1)[start : start + length], signs)
+        return self._shifted(weight.reshape(-1)[start : start + length], signs).to(weight.dtype)
 
     def _shifted(self, values: Tensor, signs: Tensor) -> Tensor:
+        """In at least float32."""
         if values.dtype == torch.float64:
             signs = signs.double()
-        return torch.add(values, signs, alpha=self._shift, out=signs).to(values.dtype)
+        return torch.add(values, signs, alpha=self._shift, out=signs)
 
     def _embedding(self, indices: Tensor, table: Tensor) -> Tensor:
-        """Only the rows that are looked up are shifted."""
+        """Only the rows that are looked up are shifted, and they are not rounded to bfloat16."""
         rows, places = indices.unique(return_inverse=True)
         name = self._names[id(table)]
         signs = self._directions.rows(name, self._step, self._k, table.shape, rows)

@@ -177,3 +177,17 @@ def test_a_real_model_improves_on_sst2(tmp_path):
     )
     assert result.test["log_loss"] < result.test_untrained["log_loss"]
     assert result.test["accuracy"] > 0.6
+
+
+@pytest.mark.parametrize(("family", "task"), [("roberta", "prompt"), ("gpt2", "next-token")])
+def test_scoring_spends_nothing_on_padding_and_gives_the_padded_outputs(tmp_path, family, task):
+    config = reviews.config(tmp_path, {"method": "dp-sgd", "train.pad": True}, family, task)
+    trainer = Trainer(config, read_corpus(config))
+    model, examples, lengths = trainer.model, trainer.splits["test"], []
+    with torch.no_grad():
+        batch = model.batch(examples)
+        padded = model.classify(batch)[0] if task == "prompt" else model.losses(batch)[:, None]
+    embeddings = model.module.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1]))
+    assert torch.allclose(trainer.trainable.outputs("test"), padded, atol=1e-4)
+    assert max(lengths) == max(len(e.tokens) for e in examples) < model.processor.max_tokens

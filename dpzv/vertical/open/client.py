@@ -20,6 +20,7 @@ from dpzv.data.dataset import Matrix, Preprocessing
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.models.deep import DeepEncoder, tuned_state
+from dpzv.models.devices import stored_for, streamed
 from dpzv.models.encoders import LinearEncoder
 from dpzv.models.refit import apply_in_chunks
 from dpzv.privacy.schedule import fingerprint
@@ -56,10 +57,12 @@ class Training:
         features: Tensor,
         smoothing: float,
         optimizer: str | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self.manifest, self.terms = manifest, manifest.terms
         self.encoder = encoder
         self.features = features
+        self.device = device or features.device  # the encoder's; rows that do not fit stay off it
         self.method = self.terms.method_for(name, manifest.offer)
         self.noise: UploadNoise | None = None
         self.step = 0
@@ -73,7 +76,7 @@ class Training:
 
     def inputs(self) -> Tensor:
         rows = torch.from_numpy(self.terms.plan.schedule.batch(self.step))
-        return self.features.index_select(0, rows.to(self.features.device))
+        return self.features.index_select(0, rows.to(self.features.device)).to(self.device)
 
     def advance(self, inputs: Tensor, reply: Tensor | None) -> None:
         """Apply the reply of the current step. A step that a crash lost has none."""
@@ -165,9 +168,9 @@ class OpenClient(ClientSide):
         features = torch.from_numpy(matrix)
         if isinstance(encoder, DeepEncoder):
             features = encoder.with_prefixes(features)
-        encoder, features = encoder.to(self._device), features.to(self._device)
+        encoder, features = encoder.to(self._device), stored_for(self._device, features)
         training = Training(
-            self.name, manifest, encoder, features, train.smoothing, train.optimizer
+            self.name, manifest, encoder, features, train.smoothing, train.optimizer, self._device
         )
         applied = store.files.path / APPLIED_FILE
         with ExitStack() as files:
@@ -216,7 +219,7 @@ class OpenClient(ClientSide):
         training = self.training
         training.save(self._store)
         self._store.files.write_tensors(ENCODER_FILE, tuned_state(training.encoder))
-        usage = measure_usage(training.features.device)
+        usage = measure_usage(training.device)
         if training.noise is None:
             return usage
         usage = usage.without_memory()
@@ -321,7 +324,7 @@ class OpenClient(ClientSide):
 
     def _embed(self, kind: str, step: int, rows: slice) -> Message:
         training = self.training
-        embeddings = apply_in_chunks(training.encoder, training.features[rows])
+        embeddings = _encode(training.encoder, training.features[rows], training.device)
         if training.noise is not None:
             embeddings = training.noise.rows(kind, step, embeddings)
         precision = self._codec.precision(kind)
@@ -335,11 +338,15 @@ class _Embedder(Predictor):
     noise: UploadNoise | None
 
     def compute(self, matrix: Matrix) -> Tensor:
-        return apply_in_chunks(self.encoder, torch.from_numpy(matrix).to(self.device))
+        return _encode(self.encoder, torch.from_numpy(matrix), self.device)
 
     def release(self, computed: Tensor) -> Tensor:
         """Under upload noise this spends a round of prediction."""
         return computed if self.noise is None else self.noise.rows(messages.PREDICT, 0, computed)
+
+
+def _encode(encoder: nn.Module, rows: Tensor, device: torch.device) -> Tensor:
+    return torch.cat([apply_in_chunks(encoder, part) for part in streamed(rows, device)])
 
 
 CLIENT_SIDE = OpenClient

@@ -15,6 +15,7 @@ from dpzv.memory import require_memory
 from dpzv.models.backbones import Backbone
 from dpzv.models.custom import ModuleSource, build, weight_scale
 from dpzv.models.deep import BackboneOptions, DeepEncoder, tuned_state
+from dpzv.models.devices import streamed
 from dpzv.models.encoders import ENCODERS, LinearEncoder
 from dpzv.runs.directory import PartyFiles
 from dpzv.vertical.backbones import BackboneDataset, backbone_options, starting
@@ -118,8 +119,8 @@ def initialise(encoder: nn.Module, training_rows: Matrix, pca: bool, gain: float
     if isinstance(encoder, DeepEncoder):
         if pca:
             with torch.no_grad():
-                rows = torch.from_numpy(training_rows).to(encoder.backbone.device)
-                training_rows = encoder.features(rows).cpu().numpy()
+                parts = streamed(torch.from_numpy(training_rows), encoder.backbone.device)
+                training_rows = torch.cat([encoder.features(part).cpu() for part in parts]).numpy()
         encoder = encoder.top
     if not isinstance(encoder, LinearEncoder):
         return 2 * weight_scale(encoder)

@@ -11,8 +11,8 @@ from dataclasses import replace
 from dpzv.config import SERVER, Config
 from dpzv.data.split import Counts
 from dpzv.memory import Need, require_memory
-from dpzv.models.devices import select_device
 from dpzv.models.refit import refit_bytes
+from dpzv.runs.usage import party_device
 from dpzv.vertical.open.methods import method_class
 from dpzv.vertical.open.methods.base import Method
 from dpzv.vertical.open.spec import OpenServerSpec
@@ -47,7 +47,7 @@ def client_needs(
 
 def require_server_memory(config: Config, spec: OpenServerSpec, local: bool) -> None:
     """`local` says that the clients run on this machine too."""
-    device = select_device(config.server.device or config.device, SERVER)
+    device = party_device(config, SERVER)
     require_memory("the server", _server_needs(config, spec, with_clients=False), device)
     if local:
         needs, apart = _server_needs(config, spec, True), config.network.transport != "memory"

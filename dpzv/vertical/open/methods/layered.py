@@ -7,6 +7,7 @@ from dpzv.models.deep import DeepEncoder
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
 from dpzv.zeroth.layered import LayeredEstimator
+from dpzv.zeroth.precision import smoothing_for, without_tf32
 
 
 class LayeredLearner:
@@ -20,13 +21,15 @@ class LayeredLearner:
     ) -> None:
         self._encoder = encoder
         self._deep = min(encoder.options.directions, count)
-        self._smoothing = smoothing
+        settings = encoder.backbone.settings
+        self._smoothing = smoothing_for(smoothing, settings.precision, settings.tune)
         self._top = DenseEstimator(encoder.top, directions, count, smoothing)
         self.estimator = LayeredEstimator(
-            trainable(encoder.backbone), directions, self._deep, smoothing
+            trainable(encoder.backbone), directions, self._deep, self._smoothing
         )
 
     @torch.no_grad()
+    @without_tf32()
     def upload(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
         top, rows = self._encoder.top, len(inputs)
         centre = inputs.new_empty((rows, top.linear.in_features), dtype=torch.float32)
