@@ -115,6 +115,16 @@ class Releases:
         self.size += _RECORD.size + len(content)
         return value
 
+    def require_room(self, size: int) -> None:
+        """Fail now, and not after the charge, if the disk cannot take a value of `size` bytes.
+
+        Zeros hold the room until `release` writes over them. A reader takes them for a torn end.
+        """
+        with storage.writing(self._path):
+            self._whole = False
+            self._file.truncate(self.size)
+            storage.append(self._file, bytes(_RECORD.size + size))
+
     def sync(self) -> None:
         """Make the log outlive a power cut too. The guarantee needs only the ledger to."""
         with storage.writing(self._path):

@@ -216,9 +216,8 @@ class SealedServer(ServerSide):
 
     def _note_progress(self, client: str, message: Message) -> Message:
         state = self.clients[client]
-        if (
-            message.step - 1
-        ) // PROGRESS_STEPS != state.rounds or state.rounds == self.terms.rounds:
+        round_ = (message.step - 1) // PROGRESS_STEPS
+        if not round_ == state.rounds < self.terms.rounds:
             raise ProtocolError(f"a 'progress' message at step {message.step} is outside the plan")
         state.progress = message.step
         return Message(messages.PROGRESS, message.step)
@@ -271,9 +270,13 @@ class SealedServer(ServerSide):
     def _store_scores(self, client: str, message: Message) -> Message:
         round_, state = self._require_round(client, message), self.clients[client]
         codes = self.terms.unpack(message, self.terms.counts.total, self.terms.scores)
-        if round_ == state.rounds:  # a retry changes nothing, since the head may have used them
+        if round_ == state.rounds:
             self._codes[client] = torch.cat([self._codes[client], codes], dim=1)
             state.rounds, self.unsaved = round_ + 1, True
+        elif not torch.equal(codes, self._codes[client].split(self.terms.scores, dim=1)[round_]):
+            raise ProtocolError(
+                f"other scores have arrived for round {round_ + 1}, and they cannot be replaced"
+            )
         return Message(messages.SCORES, round_)
 
     def _store_usage(self, client: str, message: Message) -> Message:
@@ -323,7 +326,11 @@ class SealedServer(ServerSide):
     # Both
 
     def _release(self, stream: str, compute: Callable[[], Tensor]) -> Tensor | None:
-        """There are few releases, and each is worth much, so each is synced before it leaves."""
+        """Each release is worth much, so its room is found first, and it is synced singly."""
+        if not self.releases.next_index(stream):
+            terms = self.terms
+            words = _HASH_WORDS + terms.most_sums * target_columns(terms.task)
+            self.releases.require_room(4 * terms.counts.train if stream == LABELS else 8 * words)
         value = self.releases.release(stream, 0, compute)
         self.releases.sync()
         return value
