@@ -30,6 +30,7 @@ from dpzv.vertical.sealed.packing import Layout, MalformedWords
 from dpzv.vertical.sealed.queries import Directions, Queries, make_queries
 from dpzv.vertical.sealed.scores import Scorer
 from dpzv.vertical.sealed.spec import (
+    MOST_REQUESTS,
     PROGRESS_STEPS,
     Caps,
     SealedManifest,
@@ -38,10 +39,6 @@ from dpzv.vertical.sealed.spec import (
 )
 from dpzv.vertical.sealed.sums import EncryptedTargets, Request, unmask
 from dpzv.vertical.spec import ClientManifest
-
-# In one round. A restarted server needs a new request, and one that deviates reads a little from
-# each, so it must not get any number of them by claiming restarts.
-_MOST_REQUESTS = 8
 
 
 @dataclass(frozen=True)
@@ -79,6 +76,13 @@ class SealedClient(ClientSide):
         terms = answer.parse(SealedTrainingSpec)
         terms.require_fit(self.name, self._config, counts)
         self._log.info("the server will learn: %s", terms.learns({})[0])
+        # The server cannot tell, so its report would not say so.
+        if terms.labels == "encrypted" and self._config.privacy.insecure_noise_seed is not None:
+            self._log.warning(
+                "privacy.insecure_noise_seed makes the masks of client %r predictable, so the "
+                "server can read its sums, and from them its columns",
+                self.name,
+            )
         return terms
 
     def new_record(self, manifest: ClientManifest, matrix: Matrix) -> dict[str, Any]:
@@ -215,7 +219,7 @@ class SealedClient(ClientSide):
 
     def _make_request(self, queries: Queries, layout: Layout, answer: Message) -> Conversation:
         """From the server's encrypted targets, with masks that no other request has."""
-        if self._requests >= _MOST_REQUESTS:
+        if self._requests >= MOST_REQUESTS:
             raise RunError(
                 f"the server has changed its key {self._requests} times in one round, and client "
                 f"{self.name!r} sends it no more requests. Start a new run."

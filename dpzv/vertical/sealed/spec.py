@@ -34,6 +34,9 @@ from dpzv.vertical.spec import (
 )
 
 MOST_CLASSES = 4096
+# In one round. A restarted server needs a new request, and one that deviates reads a little from
+# each, so it must not get any number of them by claiming restarts.
+MOST_REQUESTS = 8
 PROGRESS_STEPS = 100  # in a round: the step of a "progress" message is round × this + per cent
 
 _Bits = Annotated[int, Field(ge=1, le=16)]
@@ -264,11 +267,14 @@ class SealedServerSpec(ServerSpec):
             f"Whatever the server does, a client sends it {terms.bits_per_row} bits about each "
             "row. That bounds information, and is not differential privacy: a score tells "
             "something about the columns that matter most, and a server that deviates can choose "
-            "what it predicts. Predicting after a row's cells change sends that many bits again."
+            "what it predicts. All scores come from one model, so they also tell something about "
+            "the rows that it was fitted on. Predicting after a row's cells change sends that "
+            "many bits again."
         )
         encryption = (
             "The sums rest on RLWE encryption, in a scheme that has had no outside review. A "
-            "server that deviates may also read about 14 bits from each sum."
+            "server that deviates may also read about 14 bits from each sum, and by claiming "
+            f"restarts it can have each computed {MOST_REQUESTS} times."
         )
         features = "ε covers labels only, since the parties fit their features."
         return [labels, columns, *[encryption] * encrypted, features]
