@@ -5,12 +5,15 @@ import tomllib
 from contextlib import ExitStack
 from unittest import mock
 
+import pytest
 import torch
 from federations import CONFIG, make_frames
 
 from dpzv.config import build_config
+from dpzv.privacy.releases import Releases
 from dpzv.privacy.schedule import fingerprint
 from dpzv.storage import read_tensors
+from dpzv.transport import codec
 from dpzv.transport.codec import Traffic
 from dpzv.transport.memory import exchange
 from dpzv.transport.messages import Message
@@ -18,9 +21,20 @@ from dpzv.vertical.in_memory import open_parties
 from dpzv.vertical.inputs import InMemoryInputs
 from simulations.tune import no_refit
 
+ENCRYPTED = {"method": "sealed", "sealed.labels": "encrypted", "sealed.rounds": 2}
+RANDOMISED = {"method": "sealed", "sealed.labels": "randomised"}
+CHANNELS = [
+    pytest.param(ENCRYPTED, id="encrypted", marks=pytest.mark.seal),
+    pytest.param(RANDOMISED, id="randomised"),
+]
+
 
 class Pause(Exception):
     pass
+
+
+class Killed(Exception):
+    """Ends the party that it names."""
 
 
 class Rig(ExitStack):
@@ -59,10 +73,11 @@ class Rig(ExitStack):
             return self.server.finish().as_dict()
 
     def until(self, step, kind="step"):
-        """Stop as the first client asks for this step, before the server sees it."""
+        """Stop as the first client asks for this step. `held` is what the server has not seen."""
 
         def pause(client, message):
             if (message.kind, message.step) == (kind, step):
+                self.held = client, message
                 raise Pause
             return message
 
@@ -91,6 +106,29 @@ class Rig(ExitStack):
             for name, request, answer in self.transcript
             if (name, request.kind) == (client, "step")
         }
+
+
+def record_releases(monkeypatch, instead=None):
+    """Returns a list that gains (stream, index, value) whenever a release is computed.
+
+    `instead(stream, value)` gives what is logged and sent in its place.
+    """
+    computed, release = [], Releases.release
+
+    def recording(releases, stream, index, compute):
+        def computing():
+            computed.append((stream, index, value := compute()))
+            return instead(stream, value) if instead else value
+
+        return release(releases, stream, index, computing)
+
+    monkeypatch.setattr(Releases, "release", recording)
+    return computed
+
+
+def content(message):
+    """In a form that can be compared."""
+    return b"".join(codec.encode(message))
 
 
 def stored_tensors(path):

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-import shutil
 
 import numpy as np
 import pytest
@@ -20,12 +19,8 @@ from dpzv.runs.progress import ignore
 from dpzv.storage import read_tensors
 from dpzv.vertical.backbones import BackboneDataset
 from dpzv.vertical.in_memory import run_locally
-from simulations.tune import no_refit
 
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-    monkeypatch.setattr("dpzv.vertical.result.fit_refit", no_refit)
+pytestmark = pytest.mark.usefixtures("quick_refit")
 
 
 @pytest.fixture(scope="module")
@@ -117,11 +112,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, model, keys):
     with pytest.raises(KeyboardInterrupt), Rig(tmp_path / "parts", keys, frames()).until(3):
         raise KeyboardInterrupt
     # The server's own noise and samples differ after a restart, so the client replays a log.
-    shutil.copytree(tmp_path / "whole", tmp_path / "replayed")
-    for name in "checkpoint.safetensors", "applied.log":
-        shutil.copy(tmp_path / "parts" / "bank" / name, tmp_path / "replayed" / "bank")
-    (tmp_path / "replayed" / "bank" / "done.json").unlink()
-    with Rig(tmp_path / "replayed", keys, frames(), resume=True) as resumed:
+    with Rig(tmp_path / "parts", keys, frames(), resume=True) as resumed:
         training, replies = resumed.clients["bank"].side.training, rig.replies("bank")
         assert 2 <= training.step < 4
         for step in range(training.step, 4):

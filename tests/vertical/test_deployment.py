@@ -12,6 +12,8 @@ from dpzv.errors import InputError
 from dpzv.transport.grpc_client import Stream
 from dpzv.transport.messages import Message
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = "bank", "telecom"
 
 

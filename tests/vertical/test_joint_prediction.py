@@ -10,6 +10,8 @@ from dpzv.errors import InputError
 from dpzv.vertical.joint_prediction import predict_as_client
 from dpzv.vertical.simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = "bank", "telecom"
 
 

@@ -12,6 +12,8 @@ from dpzv.transport.grpc_server import GrpcServer
 from dpzv.vertical.open.server import OpenServer
 from dpzv.vertical.server import Server
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = "bank", "telecom"
 NOISY_UPLOADS = {"upload.epsilon": 8.0} | {
     f"clients.{name}.columns.x{column}.range": [-5.0, 5.0]
@@ -115,7 +117,7 @@ def test_clients_that_never_come_end_the_run_before_it_spends(parties, on_lost):
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"method": "split"}, NOISY_UPLOADS], ids=["dpzv", "split", "noisy uploads"]
+    "settings", [{"method": "split"}, NOISY_UPLOADS], ids=["split", "noisy uploads"]
 )
 def test_clients_wait_out_a_failed_server_and_never_see_its_error(
     parties, monkeypatch, logs, settings

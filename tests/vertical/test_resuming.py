@@ -11,6 +11,8 @@ from dpzv.errors import InputError
 from dpzv.runs.process import Interrupted
 from dpzv.vertical.simulation import simulate
 
+pytestmark = pytest.mark.slow
+
 CLIENTS = "bank", "telecom"
 
 

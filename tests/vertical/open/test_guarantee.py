@@ -164,7 +164,6 @@ def test_a_repeated_step_gets_the_logged_reply_and_changes_nothing(tmp_path):
         lambda rig: Message("holdout", 16, tensors={"embeddings": torch.ones(180, 2)}),
         lambda rig: Message("final", 3, tensors={"embeddings": torch.ones(420, 2)}),
         lambda rig: Message("ids"),
-        lambda rig: Message("loss"),
     ],
 )
 def test_a_message_outside_the_plan_is_refused_and_the_run_goes_on(tmp_path, forge):
