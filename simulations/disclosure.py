@@ -16,6 +16,7 @@ import tomli_w
 from audit_faults import SEALED_FAULTS
 from sealed import TABLES
 
+from dpzv.audits import disclosure as attack
 from dpzv.audits.vertical import audit_vertical
 from dpzv.report.terminal import say, say_table
 
@@ -50,8 +51,8 @@ def show_gains(config, splits):
         for seed in range(splits):
             settings = {"sealed.labels": labels, "seed": seed, "audit.parts": "features"}
             found = audit(config, settings).disclosure
-            for attack in found.attacks:
-                attacks[attack.client, attack.known].append(attack)
+            for each in found.attacks:
+                attacks[each.client, each.known].append(each)
         for (client, known), its in sorted(attacks.items()):
             sealed, opened = summary([a.sealed for a in its]), summary([a.open for a in its])
             rows.append([labels, client, str(found.bits_per_row), str(known), *sealed, *opened])
@@ -77,7 +78,11 @@ def main():
     parser.add_argument("cases", nargs="*", default=["adult-half", "credit", "adult"])
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--bounds", action="store_true")
+    parser.add_argument("--ridge", action="store_true", help="attack without random forests")
     arguments = parser.parse_args()
+    if arguments.ridge:
+        best_r2 = attack._best_r2
+        attack._best_r2 = lambda table, known, ridges, forests=(): best_r2(table, known, ridges)
     logging.disable(logging.WARNING)
     for case in arguments.cases:
         say(case)

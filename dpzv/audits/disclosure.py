@@ -59,7 +59,8 @@ def column_disclosure(
     runner.announce("features: a sealed run")
     view = _sealed_view(runner, config, clients, rows)
     runner.announce("features: an open run, to compare")
-    method, uploads, skipped = None, None, None
+    uploads: dict[str, list[Tensor]] = {}
+    method = skipped = None
     try:
         method, uploads = _open_uploads(runner, config, counts, clients, rows)
     except InputError as error:
@@ -67,7 +68,7 @@ def column_disclosure(
     attacks = []
     for known in sorted({known_count(count, rows) for count in asked}):
         runner.announce(f"features: rebuilding columns from {known:,} known rows")
-        attacks += [_attack(view, name, uploads and uploads[name], known) for name in clients]
+        attacks += [_attack(view, name, uploads.get(name), known) for name in clients]
     return ColumnDisclosure(
         rows=rows,
         bits_per_row=spec.terms.bits_per_row,

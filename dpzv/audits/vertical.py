@@ -1,6 +1,7 @@
 """The audit of a vertical config, part by part."""
 
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,22 +24,16 @@ from dpzv.errors import InputError
 from dpzv.report.audit import findings
 from dpzv.runs.audit_results import (
     Bound,
-    ColumnDisclosure,
-    FeatureLeakage,
-    LabelLeakage,
     VerticalAudit,
 )
 from dpzv.runs.progress import Progress, ignore
-from dpzv.runs.results import Event, Sealed
+from dpzv.runs.results import Event
 from dpzv.vertical.deployment import require_clients
 
 log = logging.getLogger("dpzv.audit")
 
-_GAMES: dict[str, dict[str, type[Game]]] = {
-    "open": {REPLIES: open_games.ReplyGame, HEAD: open_games.HeadGame},
-    "encrypted": {REPLIES: sealed_games.EncryptedSumsGame, HEAD: sealed_games.HeadSumsGame},
-    "randomised": {REPLIES: sealed_games.RandomisedLabelGame, HEAD: sealed_games.HeadSumsGame},
-}
+Fields = dict[str, Any]  # of a `VerticalAudit`
+
 _MOST_CLIENTS = 4
 _UNFINISHED = "the audit stopped before this part was done"
 
@@ -56,7 +51,8 @@ def audit_vertical(
     require_clients(config)
     clients = _audited_clients(config, options)
     with claim_directory(out):
-        audit = _Audit(AuditRunner(out, announce, report), config, options, clients)
+        kind = _SealedAudit if config.protocol == "sealed" else _OpenAudit
+        audit = kind(AuditRunner(out, announce, report), config, options, clients)
         try:
             with _warnings_once():
                 audit.measure()
@@ -67,7 +63,11 @@ def audit_vertical(
         return audit.write(out, config_path.name)
 
 
-class _Audit:
+class _Audit(ABC):
+    """The canary games, which bound ε, and then the attacks, which measure what leaks."""
+
+    _usual_attacks: tuple[str, ...]  # those that run unless `audit.parts` says otherwise
+
     def __init__(
         self, runner: AuditRunner, config: Config, options: Options, clients: list[str]
     ) -> None:
@@ -75,118 +75,137 @@ class _Audit:
         self._runner, self._config, self._options, self._clients = runner, config, options, clients
         with runner.open(config, made_up=np.zeros(1, bool)) as run:
             run.agree_plan()
-        self._sealed = config.protocol == "sealed"
-        self._planned, self._games = run, _GAMES[run.spec.terms.labels if self._sealed else "open"]
-        asked = [part for part in (*self._games, LABELS, FEATURES) if options.asks_for(part)]
-        if self._sealed and "parts" not in options.model_fields_set:
-            asked.remove(LABELS)
+        self._planned, self._spec = run, run.spec
+        attacks = (LABELS, FEATURES) if "parts" in options.model_fields_set else self._usual_attacks
+        asked = [part for part in (*self._games, *attacks) if options.asks_for(part)]
         self._skipped = {part: why for part in asked if (why := self._obstacle(part))}
         self._pending = [part for part in asked if part not in self._skipped]
-        self._budgets = {
-            part: canary_budget(game, run, options)
-            for part, game in self._games.items()
-            if part in self._pending
-        }
-        self._label_runs = []
-        if LABELS in self._pending:
-            self._label_runs = plan_label_runs(config, run.spec, options)
-        if FEATURES in self._pending and self._sealed:
-            remedy = "Leave it out with --set audit.parts=bound."
-            require_budget(config, [run.spec.terms.privacy], "rebuilding the columns", remedy)
+        games = [part for part in self._pending if part in self._games]
+        self._budgets = {part: canary_budget(self._games[part], run, options) for part in games}
+        self._attacks = {part: self._prepare(part) for part in self._pending if part not in games}
         self._bounds: dict[str, Bound] = {}
-        self._labels: LabelLeakage | None = None
-        self._features: FeatureLeakage | None = None
-        self._disclosure: ColumnDisclosure | None = None
+        self._leaks: Fields = {}
+
+    @property
+    @abstractmethod
+    def _games(self) -> Mapping[str, type[Game]]: ...
+
+    @abstractmethod
+    def _prepare(self, part: str) -> Callable[[], Fields]:
+        """An attack, whose runs have been found to fit the lifetime budget."""
+
+    @abstractmethod
+    def _describe(self) -> Fields:
+        """What is particular to this protocol, and known before any measurement."""
 
     @property
     def has_findings(self) -> bool:
-        return bool(self._bounds or self._labels or self._features or self._disclosure)
+        return bool(self._bounds or self._leaks)
 
     def measure(self) -> None:
-        runner, config, options, spec = (
-            self._runner,
-            self._config,
-            self._options,
-            self._planned.spec,
-        )
-        confidence = confidence_each(options.confidence, len(self._budgets))
-        for part in list(self._pending):
-            if budget := self._budgets.get(part):
-                runner.announce(
-                    f"{part}: {budget.canaries:,} canaries and {budget.guesses:,} guesses"
-                )
-                game = self._games[part]
-                self._bounds[part] = play(game, runner, self._planned, budget, confidence)
-            elif part == LABELS:
-                self._labels = label_leakage(runner, self._label_runs, spec, self._clients, options)
-            elif self._sealed:
-                self._disclosure = column_disclosure(runner, config, spec, self._clients, options)
-            else:
-                self._features = feature_leakage(runner, config, spec, self._clients, options)
+        runner = self._runner
+        confidence = confidence_each(self._options.confidence, len(self._budgets))
+        for part, budget in self._budgets.items():
+            runner.announce(f"{part}: {budget.canaries:,} canaries and {budget.guesses:,} guesses")
+            self._bounds[part] = play(self._games[part], runner, self._planned, budget, confidence)
+            self._pending.remove(part)
+        for part, attack in self._attacks.items():
+            self._leaks |= attack()
             self._pending.remove(part)
 
     def write(self, out: Path, name: str) -> VerticalAudit:
-        privacy, spec, confidence = (
-            self._config.privacy,
-            self._planned.spec,
-            self._options.confidence,
-        )
-        terms, plan = spec.terms, spec.terms.privacy
+        privacy, spec, plan = self._config.privacy, self._spec, self._spec.terms.privacy
         # The claim is the ε that the user asked for, unless a run of this config would disown it.
         claim = None if plan.epsilon is None and spec.epsilon_claimed is None else privacy.epsilon
         audit = VerticalAudit(
-            **common_fields("vertical", claim, privacy.delta, confidence, self._bounds),
+            **common_fields("vertical", claim, plan.delta, self._options.confidence, self._bounds),
             config=name,
-            method=terms.method,
+            method=spec.terms.method,
             accounting=privacy.accounting,
             epsilon_accounted=plan.epsilon,
             not_private_because=spec.not_private_because,
-            rows=terms.counts.train,
-            batch_size=terms.counts.train if self._sealed else terms.plan.schedule.largest_batch,
+            rows=spec.terms.counts.train,
             clients=len(spec.offers),
             events=list(map(Event.of, plan.events())),
             lifetime_budget=privacy.ledger is not None,
-            labels=self._labels,
-            features=self._features,
             skipped=self._skipped | dict.fromkeys(self._pending, _UNFINISHED),
             complete=not self._pending,
-            **(self._sealed_fields() if self._sealed else {}),
+            **{"labels": None, "features": None, **self._describe(), **self._leaks},
         )
         audit = with_findings(audit, findings(audit))
         write_audit(out, audit)
         return audit
 
-    def _sealed_fields(self) -> dict[str, Any]:
-        terms, found = self._planned.spec.terms, self._disclosure
-        gains = [attack.sealed for attack in found.attacks if attack.sealed] if found else []
-        return {
-            "sealed": Sealed(
-                labels=terms.labels, rounds=terms.rounds, scores=terms.scores, bits=terms.bits
-            ),
-            "holds_against": terms.holds_against,
-            "disclosure": found,
-            "figures": {
-                "r2_gain_mean": max((gain.mean for gain in gains), default=None),
-                "r2_gain_worst": max((gain.worst for gain in gains), default=None),
-            },
-        }
-
     def _obstacle(self, part: str) -> str | None:
         config = self._config
         if part in self._games:
             return self._games[part].obstacle(self._planned)
-        if part == LABELS and self._sealed:
-            return "it attacks replies to an encoder's steps, which sealed training does not send"
         if not config.has_backbone:
             return None
-        tunings = {config.client(name).tune for name in config.client_names}
-        if part == FEATURES and tunings - {None, "head"}:
+        tuned = any(config.client(name).tune not in (None, "head") for name in config.client_names)
+        if part == FEATURES and tuned:
             return (
                 "it rebuilds columns, pixels or a frozen backbone's outputs, and this one is tuned"
             )
         if "parts" not in self._options.model_fields_set:
             return "it trains a large encoder many times over. Name it in audit.parts to run it"
         return None
+
+
+class _OpenAudit(_Audit):
+    _usual_attacks = (LABELS, FEATURES)
+
+    @property
+    def _games(self) -> Mapping[str, type[Game]]:
+        return {REPLIES: open_games.ReplyGame, HEAD: open_games.HeadGame}
+
+    def _prepare(self, part: str) -> Callable[[], Fields]:
+        runner, config, spec, options = self._runner, self._config, self._spec, self._options
+        if part == FEATURES:
+            return lambda: {FEATURES: feature_leakage(runner, config, spec, self._clients, options)}
+        runs = plan_label_runs(config, spec, options)
+        return lambda: {LABELS: label_leakage(runner, runs, spec, self._clients, options)}
+
+    def _describe(self) -> Fields:
+        return {"batch_size": self._spec.terms.plan.schedule.largest_batch}
+
+
+class _SealedAudit(_Audit):
+    _usual_attacks = (FEATURES,)
+
+    @property
+    def _games(self) -> Mapping[str, type[Game]]:
+        encrypted = self._spec.terms.labels == "encrypted"
+        replies = sealed_games.EncryptedSumsGame if encrypted else sealed_games.RandomisedLabelGame
+        return {REPLIES: replies, HEAD: sealed_games.HeadSumsGame}
+
+    def _prepare(self, part: str) -> Callable[[], Fields]:
+        remedy = "Leave it out with --set audit.parts=bound."
+        require_budget(self._config, [self._spec.terms.privacy], "rebuilding the columns", remedy)
+        return self._rebuild_columns
+
+    def _rebuild_columns(self) -> Fields:
+        runner, config, spec, options = self._runner, self._config, self._spec, self._options
+        found = column_disclosure(runner, config, spec, self._clients, options)
+        gains = [attack.sealed for attack in found.attacks if attack.sealed]
+        figures = {
+            "r2_gain_mean": max((gain.mean for gain in gains), default=None),
+            "r2_gain_worst": max((gain.worst for gain in gains), default=None),
+        }
+        return {"disclosure": found, "figures": figures}
+
+    def _describe(self) -> Fields:
+        terms = self._spec.terms
+        return {
+            "batch_size": terms.counts.train,
+            "sealed": terms.findings()["sealed"],
+            "holds_against": terms.holds_against,
+        }
+
+    def _obstacle(self, part: str) -> str | None:
+        if part == LABELS:
+            return "it attacks replies to an encoder's steps, which sealed training does not send"
+        return super()._obstacle(part)
 
 
 def _audited_clients(config: Config, options: Options) -> list[str]:

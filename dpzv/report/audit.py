@@ -95,16 +95,15 @@ def _feature_findings(features: FeatureLeakage) -> list[str]:
 def _disclosure_findings(disclosure: ColumnDisclosure) -> list[str]:
     lines = []
     for attack in disclosure.attacks:
-        if gain := attack.sealed:
-            lines.append(
-                f"knowing {counted(attack.known, 'row')}, the server's R² on the columns of "
-                f"{attack.client!r} rises by {gain.mean:.2f} on average, and by {gain.worst:.2f} "
-                f"on {gain.worst_column!r}"
-            )
-        if gain and attack.open:
-            lines[-1] += (
-                f" (open protocol: {attack.open.mean:.2f} and at worst {attack.open.worst:.2f})"
-            )
+        if (gain := attack.sealed) is None:
+            continue
+        line = (
+            f"knowing {counted(attack.known, 'row')}, the server's R² on the data of "
+            f"{attack.client!r} rises by {gain.mean:.2f}"
+        )
+        if len(attack.columns) > 1:
+            line += f" on average, and by {gain.worst:.2f} on {gain.worst_column!r}"
+        lines.append(line + (f" (open protocol: {attack.open.mean:.2f})" if attack.open else ""))
     if disclosure.open_skipped:
         lines.append(f"the open protocol was not run: {disclosure.open_skipped}")
     return lines
