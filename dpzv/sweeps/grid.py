@@ -1,10 +1,11 @@
 """From a spec to its trials, each with a checked config and a lasting name. Nothing runs here."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ _LONGEST_SLUG = 100
 # Building a config may change what a grid gave for these.
 _SETTLED = ("privacy.epsilon", *WHOLE_TABLES)
 _SEALED = "sealed."  # an open method drops these keys
+# Sweeps that were stored under these defaults left them out of their runs' names.
+_FORMER_DEFAULTS = {"train.codec": "fp16", "train.direction_shape": "unit"}
 _UNKNOWN_KEY = re.compile(rf"^(?:{ORIGIN}: )?(unknown key .*)$", re.MULTILINE)
 
 
@@ -41,6 +44,8 @@ class Trial:
     settings: Settings  # its value of every key that any grid sets, fit for JSON
     config: Any  # of the grid's command, or None
     problem: str | None  # why it has no config
+    # Its names from when some of its settings were defaults, with the settings that each omits.
+    former_names: Mapping[str, Settings] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -127,13 +132,23 @@ def _trial(base: _Base, asked: Settings, keys: list[str], origin: Path) -> Trial
         cell = _name({key: asked[key] for key in stated}, repr(asked | {"seed": None}))
         values = {key: plain(asked.get(key)) for key in keys}
         return Trial(f"{cell}_seed-{_slug(repr(seed))}", cell, seed, stated, values, None, problem)
-    changes = base.changes(asked, config)
-    cell, tree = _name({key: changes[key] for key in changes if key != "seed"}), config.model_dump()
+    changes = {key: value for key, value in base.changes(asked, config).items() if key != "seed"}
+    cell, tree = _name(changes), config.model_dump()
     if tree["method"] != "sealed":
         stated = [key for key in stated if not key.startswith(_SEALED)]
     written = {key: asked[key] for key in stated if key not in _SETTLED}
     values = {key: plain(written[key] if key in written else _look_up(tree, key)) for key in keys}
-    return Trial(f"{cell}_seed-{tree['seed']}", cell, tree["seed"], stated, values, config, None)
+    seed = tree["seed"]
+    former = {f"{name}_seed-{seed}": omitted for name, omitted in _former_cells(changes)}
+    return Trial(f"{cell}_seed-{seed}", cell, seed, stated, values, config, None, former)
+
+
+def _former_cells(changes: Settings) -> Iterator[tuple[str, Settings]]:
+    keys = [key for key, value in _FORMER_DEFAULTS.items() if changes.get(key) == value]
+    for count in range(1, len(keys) + 1):
+        for omitted in itertools.combinations(keys, count):
+            kept = {key: value for key, value in changes.items() if key not in omitted}
+            yield _name(kept), {key: changes[key] for key in omitted}
 
 
 def _look_up(tree: Any, key: str) -> Any:

@@ -1,16 +1,19 @@
 """The sweep's directory, and the loop over its runs."""
 
+import dataclasses
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from dpzv import storage
 from dpzv.config import SERVER
+from dpzv.config.loading import flatten, read_toml
 from dpzv.config.settings import first_difference
 from dpzv.errors import DpzvError, InputError, RunError
 from dpzv.runs.audit_results import Audit
-from dpzv.runs.directory import AUDIT_FILE, SWEEP_FILE, SWEEP_PLOTS, claim, holds_run
+from dpzv.runs.directory import AUDIT_FILE, CONFIG_FILE, SWEEP_FILE, SWEEP_PLOTS, claim, holds_run
 from dpzv.runs.progress import ignore
 from dpzv.runs.sweep_results import Refutation, Sweep, SweepRun
 from dpzv.sweeps.commands import Command, Outcome, Report, pending_facts
@@ -40,10 +43,11 @@ def run_sweep(
     _require_same_base(grid, out)  # first, or a lost sweep.json would be blamed on its CSV files
     with claim(out, SWEEP_FILE, (*CSV_FILES, *SWEEP_PLOTS)):
         _require_same_base(grid, out)  # the lock's last holder may have begun a run
-        runs = [_look_up(command, trial, out) for trial in grid.trials]
+        trials = [_under_stored_name(trial, out) for trial in grid.trials]
+        runs = [_look_up(command, trial, out) for trial in trials]
         _save(spec.stem, grid, runs, out)
         try:
-            for index, trial in enumerate(grid.trials):
+            for index, trial in enumerate(trials):
                 if runs[index].status == "pending":
                     announce(f"run {index + 1} of {len(runs)}: {trial.name}")
                     runs[index] = _attempt(command, trial, out, report)
@@ -118,6 +122,16 @@ def _require_same_base(grid: Grid, out: Path) -> None:
             f"{now}. Its runs would not be comparable. Undo the change, vary the key in [grid], "
             "or choose another --out."
         )
+
+
+def _under_stored_name(trial: Trial, out: Path) -> Trial:
+    """A run that is stored under a former name must not be trained, and paid for, again."""
+    for name, omitted in trial.former_names.items():
+        path = out / _RUNS_FOLDER / name / CONFIG_FILE
+        with suppress(InputError):  # there is no such run
+            if omitted.items() <= flatten(read_toml(path)).items():
+                return dataclasses.replace(trial, name=name)
+    return trial
 
 
 def _look_up(command: Command, trial: Trial, out: Path) -> SweepRun:

@@ -37,7 +37,7 @@ def test_grids_unite_without_repeats_however_a_cell_is_spelt(grid_of):
 
 def test_names_survive_a_grown_grid(grid_of):
     small = grid_of("[grid]\nprivacy.epsilon = [1, 2]")
-    large = grid_of('[grid]\ntrain.smoothing = [0.1, 0.001]\nprivacy.epsilon = [4, 2, 1]')
+    large = grid_of("[grid]\ntrain.smoothing = [0.1, 0.001]\nprivacy.epsilon = [4, 2, 1]")
     configs = {run.name: run.config for run in large.trials}
     assert all(configs[run.name] == run.config for run in small.trials)
 

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -225,3 +226,17 @@ def test_sealed_and_open_cells_stand_side_by_side(spec, tmp_path, monkeypatch):
     assert (sealed["staleness"], frozen["disclosed_bits_per_row"]) == ("", "")
     assert float(sealed["test_refit_auc"]) > 0.85
     assert "bits a row" in (out / "report.html").read_text()
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_a_stored_run_of_a_former_default_is_not_trained_again(tmp_path, scripted):
+    stored = REPOSITORY / "tests/release/9ee87c9/stored"
+    shutil.copytree(stored / "sweep", tmp_path / "out")
+    for path in [*stored.glob("*.toml"), *stored.glob("*.csv")]:
+        shutil.copy(path, tmp_path)
+    path, started = tmp_path / "sweep.toml", []
+    path.write_text(path.read_text().replace(" }", ', train.direction_shape = ["unit", "dense"] }'))
+    scripted(lambda _: {})
+    sweep = run_sweep(path, tmp_path / "out", announce=started.append)
+    assert ["dense" in line for line in started] == [True, True]
+    assert (sweep.counts.finished, sweep.spent.runs) == (4, 4)
