@@ -4,7 +4,7 @@ BIN := .venv/bin
 export FLWR_TELEMETRY_ENABLED := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test quick lint stubs
+.PHONY: demo test quick gpu lint stubs
 
 demo: .venv/.base
 	$(BIN)/dpzv simulate
@@ -14,6 +14,13 @@ test: .venv/.extras
 
 quick: .venv/.extras
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+# At most 3 minutes of tests and 4½ of measurements, which run even if a test fails.
+gpu: export HF_HUB_OFFLINE := 1
+gpu: .venv/.extras
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a CUDA device, and PyTorch sees none. Nothing was run.")'
+	timeout 180 $(BIN)/pytest -q -n 2 -m gpu; tests=$$?; \
+	$(BIN)/dpzv bench gpu --out runs/gpu-$$(date +%Y%m%d-%H%M%S) && exit $$tests
 
 lint: .venv/.extras
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import math
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from dpzv.benchmarks.runner import (
@@ -25,6 +26,7 @@ _CLIENT_IMPORTS = "dpzv.vertical.deployment, dpzv.vertical.client, dpzv.transpor
 _SERVER_IMPORTS = "dpzv.vertical.deployment, dpzv.vertical.server, dpzv.vertical.serve"
 
 
+@cache
 def _idle_memory(imports: str) -> int:
     """The peak of a process that has done a party's imports, and holds no weights or data."""
     command = [sys.executable, "-c", _IDLE.format(imports)]
@@ -67,8 +69,8 @@ def measure_backbone(bench: BenchRunner, methods: Sequence[str], steps: int) -> 
     found = {}
     for title, settings in _variants(methods, client, config.client(client).tune):
         bench.announce(f"measuring {title}")
-        found[title] = run = _probe(bench, client, settings, steps, timed=title == _OURS)
-        run["over"] = run["peak_memory_bytes"] - run["idle"]
+        found[title] = run = probe_client(bench, client, settings, steps, timed=title == _OURS)
+        run["over"] = run["peak_memory_bytes"] - _idle_memory(run["libraries"])
         bench.announce(f"  {size(run['over'])} over idle")
     used = {title: max(run["peak_cuda_bytes"] or run["over"], 1) for title, run in found.items()}
     rows: list[list[Value]] = []
@@ -81,9 +83,9 @@ def measure_backbone(bench: BenchRunner, methods: Sequence[str], steps: int) -> 
     columns |= {"against inference": "ratio", "dpzv saves": "fraction"}
     note = (
         f"Resident memory of a fresh process in which {client!r} reads its data, takes steps "
-        f"({steps}) and writes checkpoints. Its server is scripted. Idle is that process after its "
-        "imports. Inference is the frozen control, in the same micro-batches. On a GPU the last "
-        "two columns compare CUDA's peaks."
+        f"({steps}) and writes checkpoints. Its server is scripted. Idle is a process that has "
+        f"only run `import {found[_INFERENCE]['libraries']}`. Inference is the frozen control, in "
+        "the same micro-batches. On a GPU the last two columns compare CUDA's peaks."
     )
     tables = [BenchTable.build("A client's peak memory", note, columns, rows, ["over idle"])]
     if _OURS in found:
@@ -108,7 +110,7 @@ def _variants(
                 yield f"{method}, AdamW{name}, {batch}", {"method": method} | settings | tuning
 
 
-def _probe(
+def probe_client(
     bench: BenchRunner, client: str, settings: Mapping[str, Any], steps: int, timed: bool
 ) -> dict[str, Any]:
     # No server answers, so no noise need be planned.

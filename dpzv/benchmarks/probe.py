@@ -17,13 +17,12 @@ import torch
 from dpzv.benchmarks.runner import Job, serve_measurement
 from dpzv.config import Config, build_config
 from dpzv.data.split import split
-from dpzv.models.pretrained import import_extra, load_config
+from dpzv.models.backbones import Backbone
 from dpzv.models.task import Task
 from dpzv.runs.directory import Folder
-from dpzv.runs.process import peak_memory
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message
-from dpzv.vertical.backbones import BackboneDataset
+from dpzv.vertical.backbones import BackboneDataset, import_libraries
 from dpzv.vertical.client import Client
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.inputs import InMemoryInputs
@@ -46,8 +45,8 @@ class _JoiningClient(Client):
 
 def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> dict[str, Any]:
     torch.set_num_threads(1)
-    _import_all(config, client)
-    idle = peak_memory()
+    importlib.import_module("dpzv.transport.grpc_client")  # as a real client does
+    import_libraries(config, client)
     with (
         Folder(out, client, False) as folder,
         _JoiningClient(config, client, folder, InMemoryInputs(), True) as party,
@@ -75,7 +74,11 @@ def probe(config: Config, client: str, out: Path, steps: int, timed: bool) -> di
         usage = side.save_encoder()
     medians = map(statistics.median, zip(*seconds, strict=True))
     found = dict(zip(("step", "forward"), medians, strict=True)) if timed else {}
-    return found | usage.model_dump() | {"idle": idle, "rows": schedule.largest_batch}
+    return (
+        found
+        | usage.model_dump()
+        | {"libraries": _libraries(dataset.backbone), "rows": schedule.largest_batch}
+    )
 
 
 def _join(client: Client, config: Config) -> None:
@@ -93,22 +96,12 @@ def _join(client: Client, config: Config) -> None:
         talk.send(Message(messages.OFFER, fields=terms.model_dump()))
 
 
-def _import_all(config: Config, client: str) -> None:
-    """The modules that this client will need, so that they count as idle."""
-    section = config.client(client)
-    # Arrow imports pandas when it first meets a Python value.
-    text = section.encoder == "text"
-    modules = ["dpzv.data.texts", "pandas"] if text else ["dpzv.data.images.decode"]
-    if section.encoder in ("text", "vision"):
-        described = load_config(str(section.pretrained), f"the encoder of client {client!r}")
-        modules.append(import_extra("transformers").MODEL_MAPPING[type(described)].__module__)
-        modules += ["transformers.models.auto.tokenization_auto"] * text
-    elif section.encoder != "cnn":
-        modules.append("torchvision.models")
-    for module in ("dpzv.transport.grpc_client", *modules):
-        importlib.import_module(module)
-    if section.tune == "lora":
-        import_extra("peft")
+def _libraries(backbone: Backbone) -> str:
+    """The imports that any program would need to run this backbone and talk to a server."""
+    encoder = backbone.settings.encoder
+    if encoder in ("text", "vision"):
+        return f"grpc, torch; from transformers import {type(backbone.network).__name__}"
+    return "grpc, torch" if encoder == "cnn" else "grpc, torch, torchvision"
 
 
 def _seconds(work: Callable[[], None], device: torch.device) -> float:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from dpzv.cli.options import Settings, read_config
-from dpzv.errors import InputError
+from dpzv.errors import InputError, RunError
 from dpzv.report.terminal import announce, say, say_table, show_logs
 
 if TYPE_CHECKING:
@@ -20,6 +20,7 @@ class What(StrEnum):
     COMMUNICATION = "communication"
     SPEED = "speed"
     CLIPPING = "clipping"
+    GPU = "gpu"
 
 
 def bench(
@@ -46,7 +47,7 @@ def bench(
     round_trip: Annotated[float, typer.Option(help="communication: milliseconds.")] = 50.0,
     repeats: Annotated[int, typer.Option(min=1, help="Timed runs for each median.")] = 3,
 ) -> None:
-    """Measure memory, communication, speed, or the cost of per-row clipping."""
+    """Measure memory, communication, speed, the cost of per-row clipping, or a GPU."""
     from dpzv.benchmarks.runner import DEFAULT_CONFIG, BenchRunner
     from dpzv.config import build_config, parse_settings
     from dpzv.config.methods import OPEN_METHODS
@@ -58,6 +59,17 @@ def bench(
         raise InputError(f"--method must be one of {', '.join(names)} (got {name!r})")
     show_logs()
     overrides = parse_settings(settings or ())
+    if what == What.GPU:
+        if config or overrides:
+            raise InputError("bench gpu builds its own models and rows: give no --config or --set")
+        from dpzv.benchmarks.gpu import measure_gpu, require_gpu
+
+        require_gpu()
+        benchmark, failures = measure_gpu(out, announce)
+        _show(benchmark, out)
+        if failures:
+            raise RunError(f"{len(failures)} of the measurements failed. {' '.join(failures)}")
+        return
     if what == What.CLIPPING:
         if config is None:
             raise InputError("bench clipping needs --config, with a config for `dpzv finetune`")

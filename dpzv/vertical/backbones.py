@@ -1,8 +1,10 @@
 """A client's images or text, with the backbone that reads them."""
 
 import hashlib
+import importlib
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dpzv.config import Config
+from dpzv.config.backbones import BACKBONES, RESNETS
 from dpzv.config.methods import OPEN_METHODS
 from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
 from dpzv.data.projection import fit_projection
@@ -22,6 +25,7 @@ from dpzv.models.custom import seeded
 from dpzv.models.deep import BackboneOptions
 from dpzv.models.fingerprint import mismatch_hint
 from dpzv.models.prefix import cached
+from dpzv.models.pretrained import import_extra
 from dpzv.runs.process import return_free_memory
 from dpzv.runs.usage import party_device
 from dpzv.vertical import datasets
@@ -144,6 +148,35 @@ def starting(seed: int, name: str) -> AbstractContextManager[None]:
     """Inside it, new weights depend on the seed and the name alone."""
     digest = hashlib.sha256(f"{seed} {name}".encode()).digest()
     return seeded(int.from_bytes(digest[:7], "little"))
+
+
+def import_libraries(config: Config, client: str) -> None:
+    """Import a backbone's library, without the optional packages that it would load unasked.
+
+    The library then takes those for absent, so this is for a client that has its own process.
+    """
+    encoder = config.client(client).encoder
+    if encoder not in BACKBONES or encoder == "cnn":
+        return
+    unused = ["triton"] * (party_device(config, client).type == "cpu")  # compiles for GPUs
+    unused += ["scipy", "torchvision"] * (encoder == "text")  # for images and their losses
+    with _hidden(unused):
+        if encoder in RESNETS:
+            importlib.import_module("torchvision.models")
+        else:
+            import_extra("transformers")
+            importlib.import_module("transformers.modeling_utils")
+
+
+@contextmanager
+def _hidden(packages: Sequence[str]) -> Iterator[None]:
+    absent: dict[str, Any] = {name: None for name in packages if name not in sys.modules}
+    sys.modules.update(absent)
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
 
 
 def dataset_samples(config: Config, client: str) -> Samples:

@@ -78,10 +78,12 @@ def join(
     require_client(config, name)
     with Folder(out, name, resume) as folder:
         from dpzv.transport.grpc_client import run_client
+        from dpzv.vertical.backbones import import_libraries
         from dpzv.vertical.client import Client
         from dpzv.vertical.inputs import InMemoryInputs
 
         set_threads(config, name, callable(endpoint) or endpoint.address.is_loopback)
+        import_libraries(config, name)
         with Client(config, name, folder, InMemoryInputs(), local, report) as client:
             if not client.done:
                 where = endpoint() if callable(endpoint) else endpoint

@@ -10,8 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from dpzv.zeroth.directions import Directions
 
-# The most entries of a matrix that are copied at once.
-_LARGEST_COPY = 2**22
+# The most entries of a matrix that are copied at once. A GPU pays for every call, so it takes more.
+_LARGEST_COPY = 2**19
+_GPU_FACTOR = 16
 # These read no value, so they need no copy.
 _METADATA_METHODS = {
     Tensor.size,
@@ -51,7 +52,7 @@ class Perturbation(TorchFunctionMode):
         if len(args) > 1 and id(args[1]) in self._names:
             if func is functional.embedding and kwargs.get("max_norm") is None:
                 return self._embedding(args[0], args[1])
-            if func is functional.linear and args[1].numel() > _LARGEST_COPY:
+            if func is functional.linear and args[1].numel() > _largest_copy(args[1]):
                 return self._linear(*args, **kwargs)
         return func(*self._swap(args), **{key: self._swap(v) for key, v in kwargs.items()})
 
@@ -86,7 +87,7 @@ class Perturbation(TorchFunctionMode):
     def _linear(self, inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """A large matrix, such as a vocabulary's, a band of its rows at a time."""
         units, width = weight.shape
-        band = max(_LARGEST_COPY // width // 128, 1) * 128
+        band = max(_largest_copy(weight) // width // 128, 1) * 128
         bias, parts = self._swap(bias), []
         for first in range(0, units, band):
             count = min(band, units - first)
@@ -94,6 +95,10 @@ class Perturbation(TorchFunctionMode):
             offsets = None if bias is None else bias[first : first + count]
             parts.append(functional.linear(inputs, rows, offsets))
         return torch.cat(parts, dim=-1)
+
+
+def _largest_copy(weight: Tensor) -> int:
+    return _LARGEST_COPY * (_GPU_FACTOR if weight.is_cuda else 1)
 
 
 def _attribute(func: Any) -> str | None:

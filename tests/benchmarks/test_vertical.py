@@ -67,10 +67,11 @@ def test_the_backbone_benchmark_runs_each_rival_and_compares_over_idle(tmp_path,
         config = build_config(tomllib.loads(job["config"]))
         seen.append((config.method, config.client("client1").tune, config.train.recompute))
         found = run_job(job)
-        found["peak_memory_bytes"] = found["idle"] + 10 * len(seen) ** 2
+        found["peak_memory_bytes"] = 1000 + 10 * len(seen) ** 2
         return found
 
     monkeypatch.setattr(memory, "measure_in_child", in_this_process)
+    monkeypatch.setattr(memory, "_idle_memory", {"grpc, torch": 1000}.get)
     tables = memory.measure_backbone(bench, ["dpzv", "vafl"], 2).tables
     peaks, step = (table.rows for table in tables)
     assert [method for method, *_ in seen[:2]] == ["frozen", "dpzv"]

@@ -3,6 +3,8 @@
 import json
 import math
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -172,3 +174,28 @@ def test_clients_of_three_kinds_learn_together_and_nothing_is_fitted(tmp_path):
     result = run_locally(config, tmp_path, False, ignore).as_dict()
     assert result["privacy"]["protects"] == "labels and features"
     assert result["test"]["accuracy"] > 0.4
+
+
+_LEAN_CLIENT = """
+import sys
+from dpzv.config import build_config
+from dpzv.vertical import backbones
+
+model = {"encoder": "text", "pretrained": sys.argv[1], "max_tokens": 8}
+config = build_config({"device": "cpu", "data": {"dataset": "amazon"}, "model": model})
+backbones.import_libraries(config, "client1")
+tokens = backbones._tokens(config, "client1", [["a fine film"]])
+backbones.with_backbone(config, backbones.Samples("client1", ["1"], tokens))
+print(*sys.modules)
+import scipy
+"""
+
+
+@pytest.mark.slow
+def test_a_text_client_on_a_cpu_loads_no_package_for_images_or_gpus(model):
+    command = [sys.executable, "-c", _LEAN_CLIENT, model]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=250)
+    assert done.returncode == 0, done.stderr
+    loaded = set(done.stdout.split())
+    assert "transformers.modeling_utils" in loaded
+    assert not loaded & {"scipy", "torchvision", "triton"}

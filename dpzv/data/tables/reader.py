@@ -17,7 +17,6 @@ from dpzv.data.tables.frames import read_frame
 from dpzv.data.tables.grid import Dialect, Grid, Source, is_id
 from dpzv.data.tables.header import has_numbers
 from dpzv.data.tables.ids import joined_ids
-from dpzv.data.tables.parquet import read_parquet
 from dpzv.data.tables.table import Table, suggestion
 from dpzv.data.tables.words import count_of, name_key
 from dpzv.data.tables.workbook import read_workbook
@@ -89,6 +88,8 @@ def _read_file(source: Source, path: Path, ids: Sequence[str], dialect: Dialect)
         with path.open("rb") as file:
             magic = file.read(16)
         if magic.startswith(b"PAR1") and not magic[4:5].decode("latin-1").isprintable():
+            from dpzv.data.tables.parquet import read_parquet  # its libraries take memory
+
             return read_parquet(source, path, ids)
         if magic.startswith(b"PK\x03\x04"):
             return read_workbook(source, path, ids, dialect)
