@@ -11,6 +11,7 @@ from dpzv.cli import (
     deploying,
     finetuning,
     initialising,
+    keys,
     local,
     planning,
     sweeping,
@@ -41,6 +42,7 @@ for command in (
     sweeping.report,
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 
 
 def _show_version(asked: bool) -> None:

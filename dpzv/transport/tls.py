@@ -18,6 +18,7 @@ from dpzv.errors import InputError
 from dpzv.transport.channel import Address
 
 AUTHORITY_FILE, CHAIN_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
+REQUEST_FILE = "request.pem"
 _PROBE_SECONDS = 3.0
 # OpenSSL's X509_V_ERR codes.
 _OUT_OF_DATE, _WRONG_HOST = (9, 10), (62, 64)
@@ -41,6 +42,12 @@ class Identity:
                 (folder / name).read_bytes() for name in (AUTHORITY_FILE, CHAIN_FILE, KEY_FILE)
             ]
         except OSError as error:
+            if (folder / REQUEST_FILE).exists() and (folder / KEY_FILE).exists():
+                raise InputError(
+                    f"cannot read {error.filename}: {error.strerror}. Have {REQUEST_FILE} signed "
+                    f"(`dpzv keys sign`), and put the {CHAIN_FILE} and {AUTHORITY_FILE} that come "
+                    f"back into {folder}."
+                ) from error
             raise InputError(
                 f"cannot read {error.filename}: {error.strerror}. --certs must name one party's "
                 f"folder, with {AUTHORITY_FILE}, {CHAIN_FILE} and {KEY_FILE}."
