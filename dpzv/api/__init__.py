@@ -89,11 +89,15 @@ def predict(
     settings: Mapping[str, Any] | None = None,
     modules: Mapping[str, Module] | None = None,
     keep_types: bool = False,
+    missing: Literal["skip", "fallback"] = "skip",
+    explain: bool = False,
 ) -> "DataFrame":
     """Score new rows, given by party. The refit head's scores must not reach a client.
 
     IDs and classes are text, unless `keep_types` asks for the types of the caller's tables.
-    `attrs["missing"]` of the result maps each unscored ID to the parties that lack it.
+    `attrs["missing"]` of the result maps each unscored ID to the parties that lack it. With
+    `missing="fallback"`, a row that clients lack is scored without them, and `missing_at` names
+    them. `explain` adds each of the server's columns' and each client's share of the logit.
     """
     from pandas import DataFrame
 
@@ -103,12 +107,13 @@ def predict(
     from dpzv.runs.directory import RUN_FILE, stored_config
     from dpzv.vertical.caller_types import with_caller_types
     from dpzv.vertical.inputs import InMemoryInputs
-    from dpzv.vertical.prediction import predict_locally
+    from dpzv.vertical.prediction import Options, predict_locally
 
     folder = arguments.path(run, "run", "run")
     supplied = InMemoryInputs(arguments.tables(tables, "tables"), arguments.modules(modules))
     config = stored_config(folder, arguments.settings(settings))
-    scored = predict_locally(config, folder, arguments.plain(head, "head"), supplied)
+    choices = arguments.plain(head, "head"), arguments.plain(missing, "missing")
+    scored = predict_locally(config, folder, Options(*choices, bool(explain)), supplied)
     frame = DataFrame(scored.columns)
     frame.attrs["missing"] = scored.missing
     if not keep_types:

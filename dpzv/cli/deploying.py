@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dpzv.cli.options import ConfigPath, Head, HeadChoice, Resume, Settings, read_config
+from dpzv.cli.options import (
+    ConfigPath,
+    Explain,
+    Head,
+    HeadChoice,
+    Missing,
+    MissingChoice,
+    Resume,
+    Settings,
+    read_config,
+)
 from dpzv.errors import InputError
 from dpzv.report.summaries import show_findings, show_result
 from dpzv.report.terminal import logged_progress, say, show_logs
@@ -53,6 +63,8 @@ def server(
         Path | None, typer.Option(help="Where --predict writes. Default: OUT/server/scores.csv.")
     ] = None,
     head: Head = HeadChoice.REFIT,
+    missing: Missing = MissingChoice.SKIP,
+    explain: Explain = False,
     settings: Settings = None,
 ) -> None:
     """Run the party that holds the labels."""
@@ -65,10 +77,12 @@ def server(
     elif predict:
         from dpzv.runs.outputs import ScoreFiles
         from dpzv.vertical.joint_prediction import predict_as_server
+        from dpzv.vertical.prediction import Options
 
         scores = scores or out / "server" / "scores.csv"
         targets = ScoreFiles("--scores", scores, loaded, [predict, config])
-        predict_as_server(loaded, out, predict, head.value, endpoint).write(targets)
+        options = Options(head.value, missing.value, explain)
+        predict_as_server(loaded, out, predict, options, endpoint).write(targets)
         say(f"The scores are in {scores}")
     else:
         from dpzv.vertical.deployment import serve

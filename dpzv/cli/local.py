@@ -8,8 +8,11 @@ import typer
 from dpzv import storage
 from dpzv.cli.options import (
     ConfigPath,
+    Explain,
     Head,
     HeadChoice,
+    Missing,
+    MissingChoice,
     Out,
     Resume,
     Settings,
@@ -97,6 +100,8 @@ def predict(
     out: Annotated[Path, typer.Option(metavar="SCORES.csv")],
     more_data: Annotated[list[str] | None, typer.Argument(hidden=True)] = None,
     head: Head = HeadChoice.REFIT,
+    missing: Missing = MissingChoice.SKIP,
+    explain: Explain = False,
     settings: Settings = None,
 ) -> None:
     """Score new rows with a finished run."""
@@ -109,9 +114,10 @@ def predict(
     targets = ScoreFiles("--out", out, loaded, files.values())
 
     from dpzv.vertical.inputs import InMemoryInputs
-    from dpzv.vertical.prediction import predict_locally
+    from dpzv.vertical.prediction import Options, predict_locally
 
     show_logs()
-    scored = predict_locally(loaded, run, head.value, InMemoryInputs(tables=files))
+    options = Options(head.value, missing.value, explain)
+    scored = predict_locally(loaded, run, options, InMemoryInputs(tables=files))
     scored.write(targets)
     say(f"Scored {len(scored.columns['prediction']):,} rows into {out}")

@@ -19,6 +19,11 @@ class HeadChoice(StrEnum):
     PRIVATE = "private"
 
 
+class MissingChoice(StrEnum):
+    SKIP = "skip"
+    FALLBACK = "fallback"
+
+
 ConfigPath = Annotated[Path, typer.Argument(metavar="CONFIG", help="A TOML config.")]
 Settings = Annotated[
     list[str] | None,
@@ -30,6 +35,14 @@ Out = Annotated[
 Resume = Annotated[bool, typer.Option("--resume", help="Go on with the run in --out.")]
 Head = Annotated[
     HeadChoice, typer.Option(help="The head that scores. The refit one is not private.")
+]
+Missing = Annotated[
+    MissingChoice,
+    typer.Option(help="Rows that a client lacks: leave them out, or score them without it."),
+]
+Explain = Annotated[
+    bool,
+    typer.Option("--explain", help="Add each of the server's columns' and each client's share."),
 ]
 
 

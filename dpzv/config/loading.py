@@ -152,7 +152,10 @@ def _assign(tree: Any, parts: list[str], value: Any, key: str) -> None:
         tree = tree.setdefault(part, {})
         if not isinstance(tree, dict):
             raise InputError(f"cannot set {key}: {part!r} is a value, not a section")
-    section = isinstance(tree.get(parts[-1]), dict) and parts[-1] != "label_words"
+    section = isinstance(tree.get(parts[-1]), dict) and parts[-1] not in (
+        "label_words",
+        "threshold",
+    )
     if isinstance(value, Mapping) and section:
         for inner, its_value in value.items():
             _assign(tree[parts[-1]], [inner], its_value, key)

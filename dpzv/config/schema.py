@@ -102,6 +102,10 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_probability(value: Any) -> Any:
+    return {"probability": value} if isinstance(value, int | float) else value
+
+
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(gt=0, lt=2**31)]
 Width = Annotated[int, Field(gt=0, le=65_536)]
@@ -278,11 +282,28 @@ class Party(Section):
         return (self.id,) if isinstance(self.id, str) else tuple(self.id)
 
 
+class Threshold(Section):
+    """The second class is predicted from this probability on, or from one that meets a target."""
+
+    probability: Fraction | None = None
+    precision: Annotated[float, Field(gt=0, le=1)] | None = None
+    recall: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if [self.probability, self.precision, self.recall].count(None) != 2:
+            raise ValueError("state one of probability, precision and recall")
+        return self
+
+
 class Server(Party):
     label: str | None = None
     classes: Names | None = None
     class_weights: dict[str, Positive] | None = None
     label_range: Range | None = None
+    split_by: Name | None = None
+    weight: Name | None = None
+    threshold: Annotated[Threshold | None, BeforeValidator(_as_probability)] = None
 
     @model_validator(mode="after")
     def _one_task(self) -> Self:
@@ -372,6 +393,12 @@ class Config(Section):
             raise ValueError("data.validation_fraction and data.test_fraction leave no rows")
         if self.method == "label-rr" and self.server.label_range:
             raise ValueError('method "label-rr" is for classification, but label_range is set')
+        rule = self.server.threshold
+        if rule and rule.probability is None and not self.data.validation_fraction:
+            raise ValueError(
+                "server.threshold has a target, which is met on validation rows, but "
+                "data.validation_fraction is 0"
+            )
         if self.data.dataset:
             self._check_dataset(self.data.dataset)
         elif not self.clients and not self.server.label:
@@ -432,6 +459,8 @@ class Config(Section):
 
     def _check_dataset(self, name: str) -> None:
         dataset, names, data = DATASETS[name], self.client_names, self.data
+        if self.server.split_by or self.server.weight:
+            raise ValueError("server.split_by and server.weight need the server's own table")
         if data.root and data.hub:
             raise ValueError("set data.root or data.hub, not both")
         if name in OWN and not (data.root or data.hub):

@@ -71,6 +71,9 @@ class Labels:
     present: NDArray[np.bool_]
     classes: tuple[str, ...]
     classes_stated: bool
+    weights: NDArray[np.float64] | None = None  # for the refit head and the metrics
+    times: NDArray[np.float64] | None = None  # by which the rows are split
+    times_are_dates: bool = True  # then they are days since 1970
 
 
 class PartyDataset(ABC):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Scores = NDArray[np.float64]  # [rows, classes] probabilities, or [rows, 1] values
 Labels = NDArray[Any]
+Weights = NDArray[np.float64] | None  # one for each row; None counts them alike
 Weighted = Callable[[NDArray[np.float64]], float]
 
 _RESAMPLES = 500
@@ -17,12 +18,13 @@ _CALIBRATION_BINS = 10
 _LEAST_CHANCE = 1e-15
 
 
-def measure(scores: Scores, labels: Labels) -> dict[str, float | None]:
+def measure(scores: Scores, labels: Labels, weights: Weights = None) -> dict[str, float | None]:
     """Every metric. One that these rows leave undefined, such as the AUC of one class, is None."""
+    scores, labels, weights = _counted(scores, labels, weights)
     if not len(labels):
         return {}
     figures = _regression if scores.shape[1] == 1 else _classification
-    return {name: _number(value) for name, value in figures(scores, labels).items()}
+    return {name: _number(value) for name, value in figures(scores, labels, weights).items()}
 
 
 def track(scores: Scores, labels: Labels) -> dict[str, float | None]:
@@ -38,61 +40,88 @@ def headline(outputs: int) -> str:
     return {1: "rmse", 2: "auc"}.get(outputs, "accuracy")
 
 
-def gain(joint: Scores, rival: Scores, labels: Labels, seed: int) -> dict[str, float | None]:
+def gain(
+    joint: Scores, rival: Scores, labels: Labels, seed: int, weights: Weights = None
+) -> dict[str, float | None]:
     """How much better `joint` is on the headline figure, with a paired 95% bootstrap interval."""
+    rival = _counted(rival, labels, weights)[0]
+    joint, labels, weights = _counted(joint, labels, weights)
     name, rows = headline(joint.shape[1]), len(labels)
     metric = _WEIGHTED[name]
     ours, theirs, sign = metric(joint, labels), metric(rival, labels), -1 if name == "rmse" else 1
     random = np.random.default_rng(seed)
     draws = []
     for _ in range(max(100, min(_RESAMPLES, _RESAMPLED_ROWS // rows))):
-        weights = np.bincount(random.integers(rows, size=rows), minlength=rows).astype(float)
-        draws.append(sign * (ours(weights) - theirs(weights)))
+        drawn = np.bincount(random.integers(rows, size=rows), minlength=rows) * weights
+        draws.append(sign * (ours(drawn) - theirs(drawn)))
     defined = [draw for draw in draws if not math.isnan(draw)] or [math.nan]
     low, high = np.quantile(defined, [0.025, 0.975])
-    value = sign * (ours(np.ones(rows)) - theirs(np.ones(rows)))
+    value = sign * (ours(weights) - theirs(weights))
     return {"gain": _number(value), "low": _number(low), "high": _number(high)}
 
 
-def calibration(scores: Scores, labels: Labels) -> list[dict[str, float]]:
+def calibration(scores: Scores, labels: Labels, weights: Weights = None) -> list[dict[str, float]]:
     """Predicted against observed frequency: of the second class if binary, else of the top one."""
+    return [row for row, _ in _calibration_bins(*_counted(scores, labels, weights))]
+
+
+def _counted(
+    scores: Scores, labels: Labels, weights: Weights
+) -> tuple[Scores, Labels, NDArray[np.float64]]:
+    """The rows that have any weight."""
+    if weights is None:
+        return scores, labels, np.ones(len(labels))
+    return scores[weights > 0], labels[weights > 0], weights[weights > 0]
+
+
+def _calibration_bins(
+    scores: Scores, labels: Labels, weights: NDArray[np.float64]
+) -> list[tuple[dict[str, float], float]]:
+    """Each bin, with its share of the weight."""
     chosen = np.ones(len(labels), int) if scores.shape[1] == 2 else scores.argmax(1)
     predicted, observed = scores[np.arange(len(labels)), chosen], labels == chosen
     bins = np.minimum(np.nan_to_num(predicted) * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(
         int
     )
     return [
-        {
-            "predicted": float(np.nan_to_num(predicted[bins == index]).mean()),
-            "observed": float(observed[bins == index].mean()),
-            "rows": int((bins == index).sum()),
-        }
-        for index in np.unique(bins)
+        (
+            {
+                "predicted": float(np.average(np.nan_to_num(predicted[own]), weights=weights[own])),
+                "observed": float(np.average(observed[own], weights=weights[own])),
+                "rows": int(own.sum()),
+            },
+            float(weights[own].sum() / weights.sum()),
+        )
+        for own in (bins == index for index in np.unique(bins))
     ]
 
 
-def _regression(scores: Scores, labels: Labels) -> dict[str, float]:
+def _regression(scores: Scores, labels: Labels, weights: NDArray[np.float64]) -> dict[str, float]:
     from sklearn import metrics
 
     if not np.isfinite(scores).all():
         return dict.fromkeys(("rmse", "mae", "r2"), math.nan)
     return {
-        "rmse": metrics.root_mean_squared_error(labels, scores[:, 0]),
-        "mae": metrics.mean_absolute_error(labels, scores[:, 0]),
-        "r2": metrics.r2_score(labels, scores[:, 0]) if np.ptp(labels) else math.nan,
+        "rmse": metrics.root_mean_squared_error(labels, scores[:, 0], sample_weight=weights),
+        "mae": metrics.mean_absolute_error(labels, scores[:, 0], sample_weight=weights),
+        "r2": metrics.r2_score(labels, scores[:, 0], sample_weight=weights)
+        if np.ptp(labels)
+        else math.nan,
     }
 
 
-def _classification(scores: Scores, labels: Labels) -> dict[str, float]:
+def _classification(
+    scores: Scores, labels: Labels, weights: NDArray[np.float64]
+) -> dict[str, float]:
     from sklearn import metrics
 
     classes, present = scores.shape[1], np.unique(labels)
-    bins = calibration(scores, labels)
+    bins = _calibration_bins(scores, labels, weights)
     figures = {
-        "accuracy": metrics.accuracy_score(labels, scores.argmax(1)),
+        "accuracy": metrics.accuracy_score(labels, scores.argmax(1), sample_weight=weights),
         "log_loss": math.nan,
         "calibration_error": sum(
-            row["rows"] * abs(row["predicted"] - row["observed"]) / len(labels) for row in bins
+            share * abs(row["predicted"] - row["observed"]) for row, share in bins
         ),
         **({"auc": math.nan} if classes == 2 else {}),
         "pr_auc": math.nan,
@@ -100,11 +129,16 @@ def _classification(scores: Scores, labels: Labels) -> dict[str, float]:
     if not np.isfinite(scores).all():  # a model that diverged
         return figures
     floored = np.maximum(scores, _LEAST_CHANCE)
-    figures["log_loss"] = metrics.log_loss(labels, floored, labels=np.arange(classes))
+    figures["log_loss"] = metrics.log_loss(
+        labels, floored, sample_weight=weights, labels=np.arange(classes)
+    )
     if classes == len(present) == 2:
-        figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1])
+        figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1], sample_weight=weights)
     if len(positives := present[present == 1] if classes == 2 else present):
-        each = [metrics.average_precision_score(labels == c, scores[:, c]) for c in positives]
+        each = [
+            metrics.average_precision_score(labels == c, scores[:, c], sample_weight=weights)
+            for c in positives
+        ]
         figures["pr_auc"] = np.mean(each)
     return figures
 

@@ -6,7 +6,7 @@ training rows. Nothing here may ever reach a client, or be loaded back into trai
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -66,29 +66,38 @@ class Refit(nn.Module):
         return refit
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """[rows, width] to [rows, outputs]."""
-        standard = (inputs - self.mean) / self.scale
+        """[rows, width] to [rows, outputs]. Columns beyond those that it knows are not read."""
+        standard = (inputs[:, : len(self.mean)] - self.mean) / self.scale
         outputs = torch.stack([member(standard).mean(0) for member in self.members])
         return (self.shares[:, None, None] * outputs).sum(0)
 
 
 def fit_refit(
-    inputs: Tensor, targets: Tensor, task: Task, own_columns: int, seed: int
+    inputs: Tensor,
+    targets: Tensor,
+    task: Task,
+    own_columns: int,
+    seed: int,
+    weights: Tensor | None = None,
+    copies: int = 1,
 ) -> tuple[Refit, Refit | None]:
     """The joint model, and the model of the first `own_columns` inputs alone, if there are any.
 
     The second one's members are in the first one's blend, so clients that add nothing do no harm.
+    Only the ratios of the rows' `weights` count. Each run of `copies` rows stays in one fold.
     """
     with seeded(seed), torch.enable_grad():
         mean, scale = inputs.mean(0), inputs.std(0)
         # Columns far below the usual spread are mostly noise, so they are not blown up to it.
         scale = scale.clamp(min=max(0.5 * float(scale.median()), 1e-6))
-        folds = _Folds((inputs - mean) / scale, targets, task)
+        weights = inputs.new_ones(len(inputs)) if weights is None else weights / weights.mean()
+        folds = _Folds((inputs - mean) / scale, targets, task, weights.to(inputs), copies)
         alone = folds.members(own_columns) if own_columns else []
         joint = alone + folds.members(inputs.shape[1])
+        own = slice(own_columns)
         return (
             Refit(mean, scale, joint, folds.blend(joint)),
-            Refit(mean, scale, alone, folds.blend(alone)) if alone else None,
+            Refit(mean[own], scale[own], alone, folds.blend(alone)) if alone else None,
         )
 
 
@@ -109,7 +118,7 @@ def _hidden_sizes(folds: int) -> list[int]:
 
 
 @torch.no_grad()
-def apply_in_chunks(module: nn.Module, inputs: Tensor) -> Tensor:
+def apply_in_chunks(module: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """A module's outputs for many rows, in bounded memory."""
     return torch.cat([module(chunk) for chunk in inputs.split(_CHUNK)])
 
@@ -117,16 +126,20 @@ def apply_in_chunks(module: nn.Module, inputs: Tensor) -> Tensor:
 class _Folds:
     """The training rows, shuffled. Fold f holds out the f-th run of `held` rows."""
 
-    def __init__(self, inputs: Tensor, targets: Tensor, task: Task) -> None:
+    def __init__(
+        self, inputs: Tensor, targets: Tensor, task: Task, weights: Tensor, copies: int
+    ) -> None:
         self.rows = rows = len(inputs)
-        order = torch.randperm(rows).to(inputs.device)
-        self.inputs, self.targets = inputs[order], targets[order]
+        order = torch.arange(rows).view(-1, copies)[torch.randperm(rows // copies)].flatten()
+        order = order.to(inputs.device)
+        self.inputs, self.targets, self.weights = inputs[order], targets[order], weights[order]
         self.loss = Loss(task, inputs.device)
         self.outputs = task.outputs
         self.count = _fold_count(rows)
         self.held = max(1, rows // 5 if self.count == 5 else min(rows // 10, _HELD_OUT_ROWS))
         position = torch.arange(rows, device=inputs.device) // self.held
-        self.trains = position != torch.arange(self.count, device=inputs.device)[:, None]
+        folds = torch.arange(self.count, device=inputs.device)[:, None]
+        self.trains = (position != folds) * self.weights  # [folds, rows]
 
     def members(self, columns: int) -> list[Member]:
         penalties = _PENALTIES if self.count > 1 else _PENALTIES[1:2]  # many rows need no search
@@ -141,7 +154,7 @@ class _Folds:
         for _ in range(60):
             optimiser.zero_grad()
             blended = torch.tensordot(logits.softmax(0), outputs, dims=1)
-            self.loss.values(blended, self.targets[: len(blended)]).mean().backward()
+            self._held_out_loss(blended).backward()
             optimiser.step()
         return logits.detach().softmax(0)
 
@@ -151,8 +164,11 @@ class _Folds:
         return torch.cat([member(part)[fold] for fold, part in enumerate(parts)])
 
     def _score(self, member: nn.Module) -> float:
-        outputs = self._held_out(member)
-        return float(self.loss.values(outputs, self.targets[: len(outputs)]).mean())
+        return float(self._held_out_loss(self._held_out(member)))
+
+    def _held_out_loss(self, outputs: Tensor) -> Tensor:
+        held = slice(len(outputs))
+        return (self.loss.values(outputs, self.targets[held]) * self.weights[held]).mean()
 
     def _training_loss(self, member: Member, rows: Tensor | slice) -> Tensor:
         values: Tensor = self.loss.values(member(self.inputs[rows]), self.targets[rows])

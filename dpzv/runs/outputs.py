@@ -11,13 +11,23 @@ from dpzv.config import SERVER, Config
 from dpzv.errors import InputError
 from dpzv.runs.directory import CONFIG_FILE, RESULT_FILE, RUN_FILE
 
+_SCORE_COLUMNS = "probability_", "missing_at", "logit", "baseline", "contribution_"
+
 
 def is_run_file(path: Path, out: Path) -> bool:
     """Whether a run in `out` has, or may come to have, a file of its own at `path`."""
     path, out = Path(os.path.realpath(path)), Path(os.path.realpath(out))
     if path.parent == out:
         return path.name in (RESULT_FILE, CONFIG_FILE)
-    own = ("lock", RUN_FILE, "rows.json", "done.json", "ledger.jsonl", "metrics.jsonl")
+    own = (
+        "lock",
+        RUN_FILE,
+        "rows.json",
+        "done.json",
+        "importance.json",
+        "ledger.jsonl",
+        "metrics.jsonl",
+    )
     in_party = path.parent.parent == out and (path.parent.name == SERVER or _has_run(path.parent))
     return in_party and (path.name in own or path.suffix in (".log", ".safetensors"))
 
@@ -40,7 +50,7 @@ class ScoreFiles:
             beside
             for suffix in itertools.chain([".missing.csv"], numbered)
             if not os.path.lexists(beside := path.with_suffix(suffix))
-            or (not self._is_input(beside) and _header(beside)[1:][-1:] == ["missing_at"])
+            or (not self._is_input(beside) and _lists_unscored(_header(beside)))
         )
 
     def _objection(self, config: Config) -> str | None:
@@ -56,7 +66,7 @@ class ScoreFiles:
             return None
         header = _header(path)
         if "prediction" in header[1:] and all(
-            name.startswith("probability_") for name in header[header.index("prediction", 1) + 1 :]
+            name.startswith(_SCORE_COLUMNS) for name in header[header.index("prediction", 1) + 1 :]
         ):
             return None
         # Any table with IDs may be some run's input.
@@ -71,6 +81,11 @@ class ScoreFiles:
             or (os.path.exists(path) and os.path.exists(other) and path.samefile(other))
             for other in self._inputs
         )
+
+
+def _lists_unscored(header: list[str]) -> bool:
+    """Scores with a fallback end in the same column."""
+    return header[1:][-1:] == ["missing_at"] and "prediction" not in header[1:]
 
 
 def _named_files(config: Config) -> Iterator[Path]:

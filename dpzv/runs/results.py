@@ -195,6 +195,7 @@ class Rival(Document):
 class Comparison(Document):
     metric: str
     server_alone: Rival | None
+    server_alone_rows: int | None = None  # that it was fitted on, matched or not
     guess: Rival
 
 
@@ -202,6 +203,75 @@ class CalibrationBin(Document):
     predicted: float
     observed: float
     rows: int
+
+
+class Curve(Document):
+    """At most 60 points, from the highest threshold to the lowest."""
+
+    x: list[float]
+    y: list[float]
+
+
+class Decile(Document):
+    """A tenth of the rows, from the highest scores down. Tied rows are shared out evenly."""
+
+    decile: int
+    lowest_score: float
+    rows: float
+    positives: float
+    rate: float
+    lift: float  # `rate` over that of all rows
+    captured: float  # the share of all positives in this decile and those before it
+
+
+class Discrimination(Document):
+    """How a head's score separates two classes on `Result.scored_rows`."""
+
+    roc: Curve  # the true positive rate (y) by the false positive rate (x)
+    precision_recall: Curve  # precision (y) by recall (x)
+    ks: float
+    ks_score: float  # where the two classes' distributions are furthest apart
+    positive_rate: float
+    lift: list[Decile]
+
+
+class Confusion(Document):
+    """Numbers of rows, or sums of their weights."""
+
+    true_positives: float
+    false_positives: float
+    false_negatives: float
+    true_negatives: float
+    precision: float | None
+    recall: float | None
+
+
+class Decision(Document):
+    """The refit head predicts the class `positive` from the probability `threshold` on."""
+
+    positive: str
+    threshold: float
+    rule: Literal["default", "probability", "precision", "recall"]
+    target: float | None  # the precision or recall that was asked for
+    met: bool | None  # whether the validation rows reach that target
+    validation: Confusion | None
+    test: Confusion | None
+
+
+class Importance(Document):
+    """A party's mean absolute contribution to the refit head's logit, and its share of all."""
+
+    contribution: float
+    share: float
+
+
+class Split(Document):
+    """`periods` has each part's first and last date, if it has rows and the split is by date."""
+
+    by: Literal["random", "date"]
+    column: str | None = None
+    test_file: bool = False  # the test rows are those of `test_data`
+    periods: dict[str, tuple[str, str]] = Field(default_factory=dict)
 
 
 class Result(Document):
@@ -235,11 +305,33 @@ class VerticalResult(Result):
     comparison: Comparison | None
     calibration: dict[str, list[CalibrationBin]] | None  # by head: "private" and "refit"
     notices: list[str]
+    discrimination: dict[str, Discrimination] | None = None  # by head, for two classes
+    decision: Decision | None = None  # for two classes
+    importance: dict[str, Importance] | None = None  # by party; the server's if it has columns
+    split: Split | None = None
+    weight_column: str | None = None  # then every metric is weighted
+    versions: dict[str, str] | None = None  # of Python, dpzv and its main libraries at the server
 
     def heads(self, part: Part) -> dict[str, Metrics]:
         if part == "test":
             return {"private": self.test, "refit": self.test_refit}
         return {"private": self.validation, "refit": self.validation_refit}
+
+
+class ColumnImportance(Document):
+    """How far a client's outputs move when a column takes another row's value."""
+
+    name: str
+    change: float
+    share: float
+
+
+class OwnImportance(Document):
+    """A client's `importance.json`, from its own model and training rows. The largest is first."""
+
+    outputs: Literal["logits", "embeddings"]
+    rows: int
+    columns: list[ColumnImportance]
 
 
 # Fine-tuning

@@ -17,6 +17,7 @@ from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.usage import party_device
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message, ProtocolError
+from dpzv.vertical.explanation import IMPORTANCE_FILE
 from dpzv.vertical.handshake import Hello, Welcome, greet
 from dpzv.vertical.inputs import InMemoryInputs, open_client
 from dpzv.vertical.matching import send_keys
@@ -78,6 +79,7 @@ class Client:
                 yield from self._join(welcome)
             if self._folder is not None:
                 yield from self.side.converse(welcome)
+                self._store_importance(self._folder)
                 self._folder.write_json(DONE_FILE, {})
         self.done = True
         yield Message(messages.BYE)
@@ -137,6 +139,16 @@ class Client:
         self.manifest = manifest
         if self.done:
             _require_encoder(folder)
+
+    def _store_importance(self, folder: Folder) -> None:
+        assert self.manifest is not None
+        preprocessing = self.manifest.preprocessing
+        if (
+            preprocessing.columns
+            and not self.done
+            and (found := self.side.importance(preprocessing))
+        ):
+            folder.write_json(IMPORTANCE_FILE, {"importance": found.as_dict()})
 
     def _release(self) -> None:
         """The rows are encoded, and the file's cells take more memory than they do."""

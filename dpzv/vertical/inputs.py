@@ -1,11 +1,15 @@
 """Opening one party's own data, and no other's."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dpzv.config import SERVER, Config
 from dpzv.config.backbones import BACKBONES
+from dpzv.config.schema import Threshold
 from dpzv.data import encoding
 from dpzv.data.dataset import Labels, PartyDataset
 from dpzv.errors import InputError
@@ -15,8 +19,10 @@ from dpzv.text import quote
 from dpzv.vertical import backbones, datasets
 
 if TYPE_CHECKING:
+    from dpzv.data.tables import Table
     from dpzv.data.tabular import TableDataset
 
+_HEAVIEST = 1e30  # so that sums and products of weights stay finite
 _AS_IN_PYTHON = {"0": "false", "1": "true", "false": "0", "true": "1"}  # where True == 1
 
 
@@ -68,8 +74,20 @@ def open_server(config: Config, supplied: InMemoryInputs) -> tuple[PartyDataset,
     else:
         holding = table = _open_table(config, SERVER, supplied, server.label)
         labels = table.labels(server.label, server.classes, bounds)
+        if server.weight:
+            labels = replace(labels, weights=_row_weights(table, server.weight, labels))
+        if server.split_by:
+            labels = _with_times(table, server.split_by, labels)
     weights = _class_weights(server.class_weights, labels.classes) if server.class_weights else None
-    return holding, labels, Task(classes=labels.classes, label_range=bounds, class_weights=weights)
+    task = Task(classes=labels.classes, label_range=bounds, class_weights=weights)
+    require_two_classes(server.threshold, task)
+    return holding, labels, task
+
+
+def require_two_classes(rule: Threshold | None, task: Task) -> None:
+    if rule is not None and task.outputs != 2:
+        has = f"{len(task.classes)} classes" if task.classes else "a regression's values"
+        raise InputError(f"server.threshold is for a label of two classes, and this one has {has}")
 
 
 def _open_table(
@@ -88,6 +106,8 @@ def _open_table(
     left_out = {table.require(column) for column in section.drop}
     read_apart = [label] if label else config.client(name).text or []
     left_out |= {table.require(column) for column in read_apart}
+    if label:
+        left_out |= _not_features(config, table, label)
     wanted = table.names if section.use is None else map(table.require, section.use)
     stated: dict[str, encoding.ColumnCode] = {}
     types: dict[str, str] = {}
@@ -107,6 +127,55 @@ def _open_table(
     if len(parts) == 2:
         diagnostics.check_test_rows(table, parts[1], in_use)
     return TableDataset(parts, features, stated, types)
+
+
+def _not_features(config: Config, table: "Table", label: str) -> set[str]:
+    """The weights, and the dates unless `use` names them: later dates are unlike all training's."""
+    server, named = config.server, {table.require(label): "label"}
+    for key, column in ("split_by", server.split_by), ("weight", server.weight):
+        if column and (other := named.setdefault(table.require(column), key)) != key:
+            raise InputError(
+                f"server.{key} and server.{other} both name the column {quote(column)}. Each "
+                "needs one of its own."
+            )
+    used = set(map(table.require, server.use or ()))
+    return {column for column, key in named.items() if key != "split_by" or column not in used}
+
+
+def _row_weights(table: "TableDataset", name: str, labels: Labels) -> NDArray[np.float64]:
+    from dpzv.data import tables
+
+    weights = np.concatenate([tables.numbers(part, part.require(name)) for part in table.parts])
+    valid = (weights >= 0) & (weights <= _HEAVIEST)
+    need = f"server.weight needs a number from 0 to {_HEAVIEST:g}"
+    _require_cells(table, name, labels.present & ~valid, need)
+    return weights
+
+
+def _with_times(table: "TableDataset", name: str, labels: Labels) -> Labels:
+    """Dates, or numbers that rise with time, such as years."""
+    from dpzv.data import tables
+
+    first = table.parts[0]
+    found = tables.detect(first, first.require(name), np.arange(len(first.ids)))
+    read = tables.numbers if found.kind == "number" else tables.dates
+    times = np.concatenate([read(part, part.require(name)) for part in table.parts])
+    need = "server.split_by needs a date such as 2024-01-31, or a number such as 202401,"
+    _require_cells(table, name, labels.present & np.isnan(times), need)
+    return replace(labels, times=times, times_are_dates=found.kind != "number")
+
+
+def _require_cells(table: "TableDataset", name: str, wrong: NDArray[np.bool_], need: str) -> None:
+    """`wrong` runs over all the table's parts."""
+    for part, own in zip(table.parts, np.split(wrong, [len(table.parts[0].ids)]), strict=False):
+        if own.any():
+            row = int(own.argmax())
+            cell = part.array(name)[row].as_py()
+            raise InputError(
+                f"{part.where(row)}: column {quote(name)} "
+                f"{'is empty' if cell in (None, '') else f'has {quote(str(cell))}'}, but {need} in "
+                f"every labelled row. Rows like it: {int(wrong.sum()):,}."
+            )
 
 
 def _class_weights(stated: Mapping[str, float], classes: tuple[str, ...]) -> tuple[float, ...]:

@@ -31,27 +31,35 @@ from dpzv.vertical.prediction import (
     NAMED_IDS,
     FinishedClient,
     FinishedServer,
+    Options,
     Scored,
-    missing_at,
     read_new_rows,
+    sort_rows,
 )
 from dpzv.vertical.spec import ServerSpec
 
 
 def predict_as_server(
-    config: Config, out: Path, file: Path, head: str, endpoint: Endpoint
+    config: Config, out: Path, file: Path, options: Options, endpoint: Endpoint
 ) -> Scored:
-    finished = FinishedServer(config, out, head, InMemoryInputs())
+    finished = FinishedServer(config, out, options.head, InMemoryInputs())
+    finished.require(options)
+    if options.fallback:  # who lacks what is not known until clients are waiting
+        finished.prepare()
     table = read_new_rows(SERVER, config.server, file)
     own = finished.own_features(table, table.keys)  # before a client spends a round on them
     matching = Matching(table.keys, config.matches_privately(False))
-    server = PredictionServer(finished.spec, matching_setting(config, False), matching)
+    settings = matching_setting(config, False)
+    server = PredictionServer(finished.spec, settings, matching, options.fallback)
     names, timeout = server.clients, config.network.timeout
     with serve.listening(server, names, Traffic(), endpoint.address, endpoint.identity) as link:
         serve.wait_for_clients(link, server, timeout)
         serve.drain(lambda: [name for name in names if name not in server.left], timeout)
-    own, missing = own[table.locate(server.keys)], missing_at(table.keys, matching.overlaps)
-    return finished.score([table], server.keys, own, server.uploads, missing)
+    keys, unscored, _ = sort_rows(table.keys, matching.overlaps, options)
+    places = {key: row for row, key in enumerate(keys)}
+    held = {name: [places[key] for key in theirs] for name, theirs in server.asked.items()}
+    found = finished.predict(own[table.locate(keys)], server.uploads, held, options.explain)
+    return finished.tabulate([table], keys, found, unscored, options)
 
 
 def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint: Endpoint) -> None:
@@ -71,33 +79,51 @@ def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint
 
 
 class PredictionServer(Handshake):
-    def __init__(self, spec: ServerSpec, settings: Mapping[str, str], matching: Matching) -> None:
+    """Each client is asked about the rows that all have. With a `fallback`, about all it has."""
+
+    def __init__(
+        self,
+        spec: ServerSpec,
+        settings: Mapping[str, str],
+        matching: Matching,
+        fallback: bool = False,
+    ) -> None:
         super().__init__("predict", dict.fromkeys(spec.offers, settings), matching)
         self.run = spec.terms.run
-        self.keys: list[str] = []
+        # Sorted, since the order of the server's file may say something about its rows.
+        self.asked: dict[str, list[str]] = {}
         self.uploads: dict[str, Tensor] = {}
-        self._spec = spec
-        self._places: list[int] = []
+        self._spec, self._fallback = spec, fallback
+        self._answered: set[str] = set()  # clients that have heard which rows they are asked about
 
     def awaited(self) -> Sequence[str]:
-        return [name for name in self.clients if name not in self.uploads]
+        idle = {name for name in self._answered if not self.asked[name]}
+        return [name for name in self.clients if name not in self.uploads and name not in idle]
+
+    def handle(self, client: str, message: Message) -> Message | None:
+        answer = super().handle(client, message)
+        if message.kind != ROWS or answer is None:
+            return answer
+        self._answered.add(client)
+        fields = {} if self.asked[client] else {"none": True}
+        return Message(ROWS, fields=fields, tensors=key_tensors(self.asked[client]))
 
     def _settle(self, matching: Matching) -> Message:
-        self.keys = matching.common()
-        if not self.keys:
+        common = matching.common()
+        if not common and not self._fallback:
             raise OverlapError(0, 1, suspicions(matching, local=False))
-        # The order of the server's file may say something about its rows, so clients get another.
-        places = {key: place for place, key in enumerate(sorted(self.keys))}
-        self._places = [places[key] for key in self.keys]
-        return Message(ROWS, tensors=key_tensors(list(places)))
+        for name, overlap in matching.overlaps.items():
+            self.asked[name] = sorted(overlap if self._fallback else common)
+        return Message(ROWS)
 
     def _entries(self, client: str, kind: str) -> int:
-        return self._spec.upload_limit(client, len(self.keys)) if kind == PREDICT else 0
+        rows = len(self.asked.get(client, ()))
+        return self._spec.upload_limit(client, rows) if kind == PREDICT else 0
 
     def _serve(self, client: str, message: Message) -> Message:
         if message.kind != PREDICT:
             raise ProtocolError("this server only predicts")
-        self.uploads[client] = self._spec.unpack(client, message, len(self.keys))[self._places]
+        self.uploads[client] = self._spec.unpack(client, message, len(self.asked[client]))
         return Message(PREDICT)
 
 
@@ -120,7 +146,12 @@ class PredictionClient:
         welcome = yield from greet(Hello(purpose="predict", settings=settings, run=terms.run))
         if not welcome.matched:
             yield from send_keys(self._keys, self._config.matches_privately(False))
-        common = (yield Message(ROWS)).keys()
+        answer = yield Message(ROWS)
+        common = answer.keys()
+        if not common and answer.fields.get("none"):  # the server scores its rows without this one
+            self.done = True
+            yield Message(BYE)
+            return
         if not common:
             raise ProtocolError("the server has matched no rows, and still asks about them")
         if not set(self._keys).issuperset(common):

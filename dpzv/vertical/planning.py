@@ -4,11 +4,12 @@ import logging
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from torch import nn
 
 from dpzv.config import SERVER, Config
 from dpzv.config.settings import shared_settings
-from dpzv.data.split import split
+from dpzv.data.split import Counts, split
 from dpzv.errors import InputError
 from dpzv.record import Record
 from dpzv.transport.messages import OFFER, ROWS, Message, ProtocolError, Refusal, key_tensors
@@ -72,14 +73,28 @@ class Planner(Handshake):
         notices = suspicions(matching, self._local)
         if len(common) < _FEWEST_ROWS:
             raise OverlapError(len(common), _FEWEST_ROWS, notices)
+        times, weights = self.labels.times, self.labels.weights
         keys, counts = split(
-            common, self._config.seed, data.validation_fraction, data.test_fraction, data.rows
+            common,
+            self._config.seed,
+            data.validation_fraction,
+            data.test_fraction,
+            data.rows,
+            None if times is None else dict(zip(self.dataset.keys, times.tolist(), strict=True)),
         )
+        training = self.dataset.locate(keys[: counts.train])
         if counts.train < _FEWEST_TRAINING_ROWS:
             raise InputError(
                 f"only {counts.train} of the {len(common)} common rows are left for training. "
                 "Lower data.validation_fraction or data.test_fraction."
             )
+        if weights is not None and np.count_nonzero(weights[training]) < _FEWEST_TRAINING_ROWS:
+            raise InputError(
+                f"server.weight: fewer than {_FEWEST_TRAINING_ROWS} of the {counts.train:,} "
+                "training rows have a weight above 0"
+            )
+        if times is not None:
+            notices += _uneven_parts(counts, data.validation_fraction, data.test_fraction)
         if unlabelled := len(self.dataset.keys) - len(matching.keys):
             notices.append(f"{unlabelled:,} rows have no label, and are left out")
         if privacy.delta > 1 / counts.train and math.isfinite(privacy.epsilon):
@@ -91,7 +106,7 @@ class Planner(Handshake):
             counts=counts,
             held={SERVER: len(self.dataset.keys)} | matching.sizes,
             unlabelled=unlabelled,
-            preprocessing=self.dataset.fit(self.dataset.locate(keys[: counts.train])),
+            preprocessing=self.dataset.fit(training),
             notices=notices,
         )
         self.aligned = AlignedRows.of(self.dataset, self.labels, keys, alignment)
@@ -101,16 +116,16 @@ class Planner(Handshake):
 
     def _freeze(self) -> ServerSpec:
         assert self.aligned is not None
-        alignment = self.aligned.alignment
+        alignment, by_date = self.aligned.alignment, self.labels.times is not None
         spec = self._side_type.derive_plan(
             self._config,
             alignment.counts,
             self.task,
             {name: self._offers[name] for name in self.clients},
             self.aligned.features.shape[1],
-            alignment.preprocessing.fitted,
+            alignment.preprocessing.fitted or by_date,  # either way, features reach the clients
             self._local,
-        )
+        ).model_copy(update={"split_by_date": by_date})
         if spec.method_reason:
             log.warning("%s", spec.method_reason)
         self._begin(spec, self.aligned, self._new_head(spec))
@@ -121,6 +136,16 @@ class Planner(Handshake):
 
     def _begin(self, spec: ServerSpec, rows: AlignedRows, head: nn.Module) -> None:
         """All that can be checked has been, and a check ends here."""
+
+
+def _uneven_parts(counts: Counts, validation_fraction: float, test_fraction: float) -> list[str]:
+    share, wanted = counts.train / counts.total, 1 - validation_fraction - test_fraction
+    if share > wanted - 0.1:
+        return []
+    return [
+        f"rows of one date stay together, so {share:.0%} of the rows are for training, and not "
+        f"{wanted:.0%}"
+    ]
 
 
 def rows_message(rows: AlignedRows) -> Message:

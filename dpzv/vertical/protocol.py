@@ -23,6 +23,7 @@ from dpzv.privacy.releases import Releases
 from dpzv.record import Record
 from dpzv.runs.directory import CheckpointStore, PartyFiles
 from dpzv.runs.progress import Progress
+from dpzv.runs.results import OwnImportance
 from dpzv.transport.messages import Conversation, Message
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.inputs import InMemoryInputs
@@ -106,6 +107,10 @@ class ClientSide(ABC):
     @abstractmethod
     def converse(self, welcome: Welcome) -> Conversation:
         """Train from where the run stands, and write `ENCODER_FILE` before the last upload."""
+
+    @abstractmethod
+    def importance(self, preprocessing: Preprocessing) -> OwnImportance | None:
+        """Of its table's columns, once it has trained. It stays in this client's folder."""
 
     @abstractmethod
     def close(self, finished: bool) -> None:

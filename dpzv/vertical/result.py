@@ -1,64 +1,190 @@
 """The end of a run at the server: the refit head, the scores, and the rest of `result.json`."""
 
+import platform
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
 from typing import Any
 
 import numpy as np
-import torch
 
-from dpzv.config import SERVER
-from dpzv.data.dataset import Labels
+from dpzv.config import SERVER, Config
+from dpzv.config.schema import Threshold
+from dpzv.data.dataset import TEST, Labels, PartyDataset
 from dpzv.models import metrics
-from dpzv.models.refit import apply_in_chunks, fit_refit
+from dpzv.models.decisions import USUAL_THRESHOLD, Ranking, confusion, decide
+from dpzv.models.refit import Refit, fit_refit
+from dpzv.models.task import Task
 from dpzv.privacy import accounting
 from dpzv.runs import results
 from dpzv.runs.directory import PartyFiles
 from dpzv.runs.usage import Usage, measure_usage
+from dpzv.text import quote
 from dpzv.transport.codec import Traffic
 from dpzv.transport.messages import PURPOSES, STEP
+from dpzv.vertical.explanation import party_importance
 from dpzv.vertical.protocol import REFIT_FILE, ServerSide
+from dpzv.vertical.refitting import (
+    ALONE_FILE,
+    RefitRows,
+    Sample,
+    choose_threshold,
+    client_inputs,
+    fit,
+    split_samples,
+    write_refit,
+)
 from dpzv.vertical.spec import AlignedRows, Alignment, ServerSpec, TrainingSpec, protocol_of
+
+_LIBRARIES = "dpzv", "torch", "numpy", "scikit-learn", "dp-accounting", "grpcio", "seal-python"
 
 
 def evaluate(
-    files: PartyFiles, spec: ServerSpec, rows: AlignedRows, side: ServerSide, seed: int
+    files: PartyFiles,
+    config: Config,
+    spec: ServerSpec,
+    rows: AlignedRows,
+    weights: metrics.Weights,
+    unmatched: Sample,
+    side: ServerSide,
 ) -> dict[str, Any]:
     """Fit and store the refit head, and score both heads. These are `VerticalResult`'s fields."""
-    task, counts, inputs = spec.task, spec.terms.counts, side.inputs
-    known, started = rows.labels[: counts.train], time.monotonic()
-    targets = task.targets(torch.from_numpy(known)).to(inputs.device)
-    refit, alone = fit_refit(inputs[: counts.train], targets, task, spec.own_features, seed)
+    task, started = spec.task, time.monotonic()
+    train, validation, test = split_samples(rows, side.inputs, weights)
+    known = RefitRows(train, validation, unmatched)
+    refit, alone = _fit(spec, known, config.seed)
     fields: dict[str, Any] = {"refit_seconds": time.monotonic() - started}
-    files.write_tensors(REFIT_FILE, refit.state_dict(), {"layout": refit.layout})
+    if not config.data.dataset:  # only runs on tables predict
+        known.write(files)
+        if alone is not None:
+            write_refit(files, ALONE_FILE, alone)
+    write_refit(files, REFIT_FILE, refit)
 
-    def scores(model: torch.nn.Module, part: slice) -> metrics.Scores:
-        return task.scores(apply_in_chunks(model, inputs[part])).cpu().numpy()
-
-    test = slice(counts.train + counts.validation, None)
-    for name, part in ("validation", slice(counts.train, test.start)), ("test", test):
-        heads = {"private": scores(side.head, part), "refit": scores(refit, part)}
-        fields[name] = metrics.measure(heads["private"], rows.labels[part])
-        fields[f"{name}_refit"] = metrics.measure(heads["refit"], rows.labels[part])
-    labels, joint = rows.labels[test], heads["refit"]
-    if not len(labels):
+    parts, models = {"validation": validation, "test": test}, {"private": side.head, "refit": refit}
+    scores = {
+        name: {head: part.scores(model, task) for head, model in models.items()}
+        for name, part in parts.items()
+    }
+    for name, part in parts.items():
+        fields[name] = metrics.measure(scores[name]["private"], *part.truth)
+        fields[f"{name}_refit"] = metrics.measure(scores[name]["refit"], *part.truth)
+    scored, heads = (test, scores["test"]) if len(test) else (validation, scores["validation"])
+    if task.outputs == 2:
+        joint = {name: its["refit"] for name, its in scores.items()}
+        fields["decision"] = _decision(config.server.threshold, task, parts, joint)
+        rankings = {head: Ranking.of(its[:, 1], *scored.truth) for head, its in heads.items()}
+        fields["discrimination"] = {head: r.curves() for head, r in rankings.items() if r} or None
+    shown = scored if len(scored) else train
+    fields["importance"] = party_importance(
+        refit, refit.mean, shown.inputs, shown.weights, task, spec.own_features, client_inputs(spec)
+    )
+    if not len(test):
         return fields | {"comparison": None, "calibration": None}
 
     def rival(its: metrics.Scores) -> results.Rival:
-        figures = metrics.measure(its, labels) | metrics.gain(joint, its, labels, seed)
-        return results.Rival.model_validate(figures)
+        labels, counted = test.truth
+        gain = metrics.gain(heads["refit"], its, labels, config.seed, counted)
+        return results.Rival.model_validate(metrics.measure(its, labels, counted) | gain)
 
-    guess = (
-        np.bincount(known, minlength=task.outputs) / len(known) if task.classes else known.mean()
-    )
     comparison = results.Comparison(
         metric=metrics.headline(task.outputs),
-        server_alone=None if alone is None else rival(scores(alone, test)),
-        guess=rival(np.broadcast_to(guess, joint.shape)),
+        server_alone=None if alone is None else rival(test.scores(alone, task)),
+        server_alone_rows=None if alone is None else len(train) + len(unmatched),
+        guess=rival(np.broadcast_to(train.mean(task), heads["refit"].shape)),
     )
-    curves = {name: metrics.calibration(s, labels) for name, s in heads.items() if task.classes}
+    curves = {
+        name: metrics.calibration(s, *test.truth) for name, s in heads.items() if task.classes
+    }
     return fields | {"comparison": comparison, "calibration": curves or None}
+
+
+def _fit(spec: ServerSpec, rows: RefitRows, seed: int) -> tuple[Refit, Refit | None]:
+    """The refit head, and the server's model without any client if it has columns."""
+    task, train = spec.task, rows.train
+    targets = task.targets(train.labels).to(train.inputs.device)
+    refit, alone = fit_refit(train.inputs, targets, task, spec.own_features, seed, train.weights)
+    if alone is not None and len(rows.unmatched):
+        alone = fit(rows.server_alone, task, seed)
+    return refit, alone
+
+
+def _decision(
+    rule: Threshold | None,
+    task: Task,
+    parts: Mapping[str, Sample],
+    scores: Mapping[str, metrics.Scores],
+) -> results.Decision:
+    threshold = rule and choose_threshold(rule, scores["validation"], parts["validation"])
+    counted = {
+        name: confusion(decide(scores[name], threshold), *part.truth) if len(part) else None
+        for name, part in parts.items()
+    }
+    ((name, target),) = rule.model_dump(exclude_none=True).items() if rule else [("default", None)]
+    met = None
+    if name in ("precision", "recall"):
+        met = ((counted["validation"] or {}).get(name) or 0) >= target - 1e-9
+    return results.Decision.model_validate(
+        {
+            "positive": task.classes[1],
+            "threshold": USUAL_THRESHOLD if threshold is None else threshold,
+            "rule": name,
+            "target": None if met is None else target,
+            "met": met,
+            **counted,
+        }
+    )
+
+
+def decision_notices(decision: results.Decision | None) -> list[str]:
+    if decision is None or decision.rule == "default":
+        return []
+    notices, seen, positive = [], decision.validation or decision.test, quote(decision.positive)
+    positives = seen.true_positives + seen.false_negatives if seen else 0
+    if decision.met is False:
+        notices.append(
+            f"no threshold gives a {decision.rule} of {decision.target:g} for {positive} on the "
+            f"validation rows, so it is {decision.threshold:.3g}"
+        )
+    if seen and positives > seen.true_negatives + seen.false_positives:
+        notices.append(
+            f"server.threshold is for {positive}, which is the commoner class. If you meant the "
+            "other, list that one second in server.classes."
+        )
+    return notices
+
+
+def provenance(
+    config: Config, dataset: PartyDataset, labels: Labels, rows: AlignedRows
+) -> dict[str, Any]:
+    """The fields of `VerticalResult` that say how it came about."""
+    counts, periods = rows.alignment.counts, {}
+    if labels.times is not None:
+        from dpzv.data.tables.date_columns import date_texts
+        from dpzv.data.tables.words import number_text
+
+        ends = [counts.train, counts.train + counts.validation]
+        parts = np.split(labels.times[dataset.locate(rows.keys)], ends)
+        for name, times in zip(("train", "validation", "test"), parts, strict=True):
+            if len(times):
+                span = np.array([times.min(), times.max()])
+                texts = (
+                    date_texts(span) if labels.times_are_dates else map(number_text, span.tolist())
+                )
+                first, last = texts
+                periods[name] = first, last
+    split = results.Split(
+        by="random" if labels.times is None else "date",
+        column=config.server.split_by,
+        test_file=rows.keys[-1].startswith(TEST),
+        periods=periods,
+    )
+    versions = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    return {"split": split, "weight_column": config.server.weight, "versions": versions}
 
 
 def describe(

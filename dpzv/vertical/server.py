@@ -17,7 +17,7 @@ from dpzv.models.refit import apply_in_chunks
 from dpzv.privacy import accounting
 from dpzv.privacy.releases import Releases
 from dpzv.runs.budget import require_room
-from dpzv.runs.directory import RESULT_FILE, ROWS_FILE, CheckpointStore, Folder
+from dpzv.runs.directory import RESULT_FILE, ROWS_FILE, CheckpointStore, Folder, PartyFiles
 from dpzv.runs.lifecycle import Run
 from dpzv.runs.process import return_free_memory
 from dpzv.runs.progress import Progress, ignore
@@ -31,6 +31,13 @@ from dpzv.vertical.handshake import Hello, Welcome
 from dpzv.vertical.inputs import InMemoryInputs, open_server
 from dpzv.vertical.planning import Planner, rows_message
 from dpzv.vertical.protocol import HEAD_FILE, REFIT_FILE, ServerSide, server_side
+from dpzv.vertical.refitting import (
+    REFIT_ROWS_FILE,
+    RefitRows,
+    aligned_weights,
+    split_samples,
+    unmatched_rows,
+)
 from dpzv.vertical.spec import AlignedRows, Alignment, ServerSpec, protocol_of
 
 log = logging.getLogger("dpzv.server")
@@ -118,18 +125,21 @@ class Server(Planner):
         seconds, progress = time.monotonic() - self._started, side.progress()
         self._show(progress._replace(phase="refitting"))
         self._run.folder.write_tensors(HEAD_FILE, side.head.state_dict())
-        scores = result.evaluate(self._run.folder, spec, rows, side, self._config.seed)
+        scores = result.evaluate(
+            self._run.folder, self._config, spec, rows, self._weights, self._unmatched, side
+        )
         last = max(sum(side.steps(client)) for client in self.clients)
         self._log_metrics({"kind": "evaluation", "step": last, "seconds": seconds})
-        losses = result.loss_notices(side)
-        for notice in losses:
+        notices = result.loss_notices(side) + result.decision_notices(scores.get("decision"))
+        for notice in notices:
             log.warning("%s", notice)
         return self._run.finish(
             VerticalResult(
                 train_seconds=seconds,
                 **result.describe(spec, rows.alignment, side, self.traffic, self.labels),
                 **scores,
-                notices=self.dataset.notices + rows.alignment.notices + losses,
+                **result.provenance(self._config, self.dataset, self.labels, rows),
+                notices=self._notices + rows.alignment.notices + notices,
             )
         )
 
@@ -168,6 +178,9 @@ class Server(Planner):
         self._open(spec, rows, head)
 
     def _open(self, spec: ServerSpec, rows: AlignedRows, head: nn.Module) -> ServerSide:
+        self._notices = self.dataset.notices  # about the common rows, which were encoded last
+        self._weights = aligned_weights(self.dataset, self.labels, rows)
+        self._unmatched = unmatched_rows(self.dataset, self.labels, rows, self._config.data.rows)
         self.dataset.release()
         return_free_memory()
         self.run, self._started = spec.terms.run, time.monotonic()
@@ -217,7 +230,8 @@ class Server(Planner):
             held = slice(counts.train, counts.train + counts.validation)
             outputs = apply_in_chunks(self.side.head, self.side.inputs[held])
             scores = self.spec.task.scores(outputs).cpu().numpy()
-            row["validation"] = metrics.measure(scores, self.aligned.labels[held])
+            weights = None if self._weights is None else self._weights[held]
+            row["validation"] = metrics.measure(scores, self.aligned.labels[held], weights)
             row["bytes"] = result.training_bytes(self.traffic)
         self._run.log(row)
 
@@ -264,8 +278,28 @@ def finished_result(
     return found
 
 
+def refit_rows(
+    config: Config, files: PartyFiles, record: Mapping[str, Any], spec: ServerSpec
+) -> RefitRows:
+    """Of a finished run. If it stored none, they are in its checkpoint and the server's file."""
+    if (files.path / REFIT_ROWS_FILE).exists():
+        return RefitRows.read(files)
+    try:
+        dataset, labels, _ = open_server(config, InMemoryInputs())
+        rows = _stored_rows(files, record, dataset, labels)
+        inputs = spec.stored_inputs(rows.features, CheckpointStore(files).read()[0])
+    except InputError as error:
+        raise InputError(
+            f"fallback models and a chosen threshold need {files.path / REFIT_ROWS_FILE}, or else "
+            "the run's checkpoint and the server's training table. Name that table's file in the "
+            f"setting server.data, which costs no privacy. As it is: {error}"
+        ) from error
+    train, validation, _ = split_samples(rows, inputs, aligned_weights(dataset, labels, rows))
+    return RefitRows(train, validation, unmatched_rows(dataset, labels, rows, config.data.rows))
+
+
 def _stored_rows(
-    folder: Folder, record: Mapping[str, Any], dataset: PartyDataset, labels: Labels
+    folder: PartyFiles, record: Mapping[str, Any], dataset: PartyDataset, labels: Labels
 ) -> AlignedRows:
     """The server's data as a stored run had it. Any other data is refused."""
     keys, alignment = folder.read_json(ROWS_FILE)["keys"], Alignment(**record["alignment"])

@@ -29,6 +29,10 @@ NOT_COVERED = (
     "Not covered: metrics, the refit head and its predictions (keep them from the clients), "
     "which IDs are present, timing, and a run directory rolled back to an older copy."
 )
+_DATE_SPLIT = (
+    "The rows were split by date, so clients learn which rows are the earlier ones, and ε does not "
+    "cover that. The dates must not depend on the labels."
+)
 
 
 def protocol_of(method: str) -> Literal["open", "sealed"]:
@@ -86,6 +90,7 @@ class ServerSpec(Record):
     protects: Protected
     not_private_because: str | None = None
     method_reason: str | None = None
+    split_by_date: bool = False
 
     @property
     @abstractmethod
@@ -108,9 +113,13 @@ class ServerSpec(Record):
     def head_inputs(self, own: Tensor, uploads: Mapping[str, Tensor]) -> Tensor:
         """[rows, inputs], from the server's own features and what each client sent."""
 
+    @abstractmethod
+    def stored_inputs(self, own: Matrix, checkpoint: Mapping[str, Tensor]) -> Tensor:
+        """The same for the common rows, from the tensors of a finished server's checkpoint."""
+
     def statement(self, classes_stated: bool) -> list[str]:
         """The guarantee in plain words, as every report gives it."""
-        lines = [*self.guarantee(), NOT_COVERED]
+        lines = [*self.guarantee(), *[_DATE_SPLIT] * self.split_by_date, NOT_COVERED]
         if self.epsilon_claimed is not None:
             lines.insert(1, f"The claimed ε = {self.epsilon_claimed:.4g} does not hold.")
         if not classes_stated:

@@ -25,9 +25,11 @@ from dpzv.models.encoders import LinearEncoder
 from dpzv.models.refit import apply_in_chunks
 from dpzv.privacy.schedule import fingerprint
 from dpzv.runs.directory import CheckpointStore, Folder, PartyFiles
+from dpzv.runs.results import OwnImportance
 from dpzv.runs.usage import Usage, measure_usage, party_device
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message, ProtocolError
+from dpzv.vertical.explanation import column_importance
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.open.codecs import Codec
 from dpzv.vertical.open.encoder import EncoderSpec, encoder_spec, initialise, load_weights
@@ -213,6 +215,13 @@ class OpenClient(ClientSide):
         final = self._embed(messages.FINAL, step, slice(counts.train))
         usage = self.save_encoder().model_dump()
         yield Message(final.kind, step, usage, final.tensors, final.precision)
+
+    def importance(self, preprocessing: Preprocessing) -> OwnImportance | None:
+        training = self.training
+        if isinstance(training.encoder, DeepEncoder):  # a pass for each column could take hours
+            return None
+        rows = training.features[: training.terms.counts.train]
+        return column_importance(training.encoder, rows, preprocessing, "embeddings")
 
     def save_encoder(self) -> Usage:
         """Returns what this client may tell the server about its process."""

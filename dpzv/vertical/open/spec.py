@@ -16,6 +16,7 @@ from torch import Tensor
 from dpzv.config import Config
 from dpzv.config.methods import OPEN_METHODS
 from dpzv.config.schema import check_client_names
+from dpzv.data.dataset import Matrix
 from dpzv.data.split import Counts
 from dpzv.privacy.plan import Plan
 from dpzv.record import Record
@@ -223,3 +224,6 @@ class OpenServerSpec(ServerSpec):
         for client, embeddings in uploads.items():
             cache.store(client, 0, embeddings)
         return cache.values
+
+    def stored_inputs(self, own: Matrix, checkpoint: Mapping[str, Tensor]) -> Tensor:
+        return checkpoint["cache"]

@@ -19,10 +19,12 @@ from dpzv.errors import InputError, RunError
 from dpzv.privacy.randomness import SecretRandom
 from dpzv.runs.directory import CheckpointStore, PartyFiles
 from dpzv.runs.progress import Progress
+from dpzv.runs.results import OwnImportance
 from dpzv.runs.usage import measure_usage, party_device
 from dpzv.transport import messages
 from dpzv.transport.messages import Conversation, Message, ProtocolError
 from dpzv.vertical.backbones import BackboneDataset
+from dpzv.vertical.explanation import column_importance
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.protocol import ENCODER_FILE, ClientSide, Predictor
 from dpzv.vertical.sealed.bfv import require_seal
@@ -138,6 +140,17 @@ class SealedClient(ClientSide):
         # In a simulation one user holds every table.
         usage = usage if self._local else usage.without_memory()
         yield Message(messages.FINAL, terms.rounds, usage.model_dump())
+
+    def importance(self, preprocessing: Preprocessing) -> OwnImportance:
+        basis, models = self.scorer.basis, self.scorer.models
+        weights = (
+            torch.stack([model.weights @ model.contrasts.T for model in models]).sum(0).float()
+        )
+        # Only differences between classes' logits count. For two, that is the log-odds.
+        weights = weights.diff() if weights.shape[1] == 2 else weights - weights.mean(1, True)
+        return column_importance(
+            lambda rows: basis(rows) @ weights, self.training_rows, preprocessing, "logits"
+        )
 
     def close(self, finished: bool) -> None:
         """Each change was saved when it was made."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from dpzv.config import Config
 from dpzv.config.methods import SEALED
+from dpzv.data.dataset import Matrix
 from dpzv.data.split import Counts
 from dpzv.errors import InputError
 from dpzv.models.task import Task
@@ -290,3 +291,7 @@ class SealedServerSpec(ServerSpec):
         by_round = (uploads[client].split(self.terms.scores, dim=1) for client in self.offers)
         codes = [code for round_ in zip(*by_round, strict=False) for code in round_]
         return head_inputs(own, codes, self.terms.bits)
+
+    def stored_inputs(self, own: Matrix, checkpoint: Mapping[str, Tensor]) -> Tensor:
+        codes = {name: checkpoint[f"codes.{name}"] for name in self.offers}
+        return self.head_inputs(torch.from_numpy(own), codes)
