@@ -231,7 +231,7 @@ def plain_loop_seconds(server: OpenServer, clients: dict[str, Training]) -> floa
             block[:, columns] = upload.embeddings
             cache.values.index_copy_(0, rows, block)
             train_head(head_steps_due(plan, step + turn / len(clients)))
-            gradients = head.gradients.by_inputs(block, targets[rows])[0][:, columns]
+            gradients = head.gradients.by_inputs(block, targets[rows], columns)[0]
             reply = client.method.answer(step, gradients, upload, mechanism)
             client.advance(inputs, reply.float().flatten())
     refresh()

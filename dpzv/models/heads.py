@@ -14,6 +14,7 @@ from dpzv.models.task import Loss
 # How many per-row gradient entries of a user's head exist at once.
 _CHUNK_ENTRIES = 2**22
 _BIAS_INPUT = 0.5
+_ALL = slice(None)
 
 
 class NetworkHead(nn.Module):
@@ -31,21 +32,17 @@ class NetworkHead(nn.Module):
         self.input_scale = 1 / math.sqrt(inputs)
         self.hidden_scale = math.sqrt(2 / max(hidden, 1))
 
-    def activations(self, inputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The scaled inputs, the hidden units and the outputs."""
+    def forward(self, inputs: Tensor) -> Tensor:
         scaled = functional.pad(inputs * self.input_scale, (0, 1), value=_BIAS_INPUT)
         hidden = torch.relu(scaled @ self.inner.T) * self.hidden_scale
-        return scaled, hidden, scaled @ self.direct.T + hidden @ self.outer.T
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.activations(inputs)[2]
+        return scaled @ self.direct.T + hidden @ self.outer.T
 
 
 class RowGradients(Protocol):
     """Derivatives of each row's own loss. `inputs` are [rows, width], `targets` [rows]."""
 
-    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients [rows, width], and the head's outputs."""
+    def by_inputs(self, inputs: Tensor, targets: Tensor, columns: slice = _ALL) -> tuple[Tensor, Tensor]:
+        """The gradients [rows, columns], and the head's outputs."""
 
     def by_weights(
         self, inputs: Tensor, targets: Tensor, mask: Tensor
@@ -58,33 +55,53 @@ def row_gradients(head: nn.Module, loss: Loss) -> RowGradients:
 
 
 class _ClosedForm:
-    """Backpropagation through `NetworkHead`, without a graph or per-row weight gradients."""
+    """Backpropagation through `NetworkHead`, without a graph or per-row weight gradients.
+
+    Inside, rows run along the last dimension: a CPU's kernels are slow on a short one.
+    """
 
     def __init__(self, head: NetworkHead, loss: Loss) -> None:
-        self._head = head
+        self._direct, self._inner, self._outer = (
+            weight.detach() for weight in (head.direct, head.inner, head.outer)
+        )
+        self._input_scale, self._hidden_scale = head.input_scale, head.hidden_scale
         self._loss = loss
 
-    @torch.no_grad()
-    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        head = self._head
-        _, hidden, outputs = head.activations(inputs)
-        at_outputs = self._loss.gradient(outputs, targets)
-        at_inputs = torch.addmm(
-            at_outputs @ head.direct, self._at_hidden(at_outputs, hidden), head.inner
-        )
-        return at_inputs[:, :-1] * head.input_scale, outputs
+    def by_inputs(
+        self, inputs: Tensor, targets: Tensor, columns: slice = _ALL
+    ) -> tuple[Tensor, Tensor]:
+        _, hidden, outputs = self._forward(inputs)
+        at_outputs = self._loss.gradient(outputs, targets).T
+        at_inputs = self._direct.T[:-1][columns] @ at_outputs
+        if hidden is not None:
+            at_hidden = self._at_hidden(at_outputs, hidden.sign_())
+            at_inputs.addmm_(self._inner.T[:-1][columns], at_hidden)
+        return at_inputs.mul_(self._input_scale).T, outputs
 
-    @torch.no_grad()
     def by_weights(
         self, inputs: Tensor, targets: Tensor, mask: Tensor
     ) -> Iterator[list[tuple[Tensor, Tensor]]]:
-        scaled, hidden, outputs = self._head.activations(inputs)
-        at_outputs = self._loss.gradient(outputs, targets) * mask[:, None]
-        at_hidden = self._at_hidden(at_outputs, hidden)
-        yield [(at_outputs, scaled), (at_hidden, scaled), (at_outputs, hidden)]
+        scaled, hidden, outputs = self._forward(inputs)
+        at_outputs = self._loss.gradient(outputs, targets).T.mul_(mask)
+        if hidden is None:
+            yield [(at_outputs.T, scaled.T)]
+            return
+        # `direct` and `inner` have the same inputs, so they count as one layer.
+        at_both = torch.cat([at_outputs, self._at_hidden(at_outputs, hidden.sign())])
+        yield [(at_both.T, scaled.T), (at_outputs.T * self._hidden_scale, hidden.T)]
 
-    def _at_hidden(self, at_outputs: Tensor, hidden: Tensor) -> Tensor:
-        return (at_outputs @ (self._head.outer * self._head.hidden_scale)) * hidden.sign()
+    def _forward(self, inputs: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+        """The scaled inputs and any hidden units, as [n, rows], and the outputs [rows, n]."""
+        scaled = inputs.new_full((inputs.shape[1] + 1, len(inputs)), _BIAS_INPUT)
+        torch.mul(inputs.detach().T, self._input_scale, out=scaled[:-1])
+        outputs, hidden = self._direct @ scaled, None
+        if len(self._inner):
+            hidden = (self._inner @ scaled).relu_()
+            outputs.addmm_(self._outer, hidden, alpha=self._hidden_scale)
+        return scaled, hidden, outputs.T
+
+    def _at_hidden(self, at_outputs: Tensor, active: Tensor) -> Tensor:
+        return ((self._outer.T * self._hidden_scale) @ at_outputs).mul_(active)
 
 
 class _Vmapped:
@@ -101,10 +118,10 @@ class _Vmapped:
         outputs = functional_call(self._head, weights, (row[None],))
         return self._loss.values(outputs, target[None])[0], outputs[0]
 
-    def by_inputs(self, inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def by_inputs(self, inputs: Tensor, targets: Tensor, columns: slice = _ALL) -> tuple[Tensor, Tensor]:
         each = vmap(grad(self._row, argnums=1, has_aux=True), in_dims=(None, 0, 0))
         gradients, outputs = each(self._weights, inputs, targets)
-        return gradients.detach(), outputs.detach()
+        return gradients.detach()[:, columns], outputs.detach()
 
     def by_weights(
         self, inputs: Tensor, targets: Tensor, mask: Tensor

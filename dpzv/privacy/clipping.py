@@ -30,13 +30,13 @@ def add_clipped(
 def clip_rows(rows: Tensor, clip: float | None) -> Tensor:
     """Scale each of [rows, n] to norm at most `clip`. A non-finite row becomes zero."""
     rows = rows.double()
-    return _finite(rows * _scales(torch.linalg.vector_norm(rows, dim=1), clip)[:, None])
+    return _finite(rows * _scales(_squares(rows).sqrt_(), clip)[:, None])
 
 
 def clipped_sum(rows: Tensor, clip: float | None) -> Tensor:
     """[n], the sum of `clip_rows`."""
     rows = rows.double()
-    return _scales(torch.linalg.vector_norm(rows, dim=1), clip) @ _finite(rows)
+    return _scales(_squares(rows).sqrt_(), clip) @ _finite(rows)
 
 
 def clipped_outer_sum(layers: Sequence[Factors], clip: float | None) -> Tensor:
@@ -44,15 +44,25 @@ def clipped_outer_sum(layers: Sequence[Factors], clip: float | None) -> Tensor:
 
     A row is clipped jointly over all layers, using ‖a ⊗ b‖ = ‖a‖‖b‖.
     """
-    layers = [(left.double(), right.double()) for left, right in layers]
-    norms = [
-        torch.linalg.vector_norm(left, dim=1) * torch.linalg.vector_norm(right, dim=1)
-        for left, right in layers
-    ]
-    scales = _scales(torch.linalg.vector_norm(torch.stack(norms), dim=0), clip)[:, None]
-    return torch.cat(
-        [(_finite(left * scales).T @ _finite(right)).flatten() for left, right in layers]
-    )
+    layers = [(_own_copy(left), _own_copy(right)) for left, right in layers]
+    squares = [_squares(left).mul_(_squares(right)) for left, right in layers]
+    scales = _scales(sum(squares[1:], start=squares[0]).sqrt_(), clip)[:, None]
+    sums = []
+    for left, right in layers:
+        # The narrower factor takes the scales, and goes first, where the product is faster.
+        narrow, wide = sorted((left, right), key=lambda factor: factor.shape[1])
+        total = narrow.mul_(scales).nan_to_num_(0, 0, 0).T @ wide.nan_to_num_(0, 0, 0)
+        sums.append((total if narrow is left else total.T).flatten())
+    return torch.cat(sums)
+
+
+def _own_copy(factor: Tensor) -> Tensor:
+    return factor.to(torch.float64, copy=True)
+
+
+def _squares(rows: Tensor) -> Tensor:
+    """[rows] squared norms. `vector_norm` is ten times slower unless each row is contiguous."""
+    return torch.linalg.vecdot(rows, rows)
 
 
 def _scales(norms: Tensor, clip: float | None) -> Tensor:
