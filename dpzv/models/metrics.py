@@ -28,7 +28,7 @@ def measure(scores: Scores, labels: Labels, weights: Weights = None) -> dict[str
 
 
 def track(scores: Scores, labels: Labels) -> dict[str, float | None]:
-    """The RMSE, or the accuracy and any AUC: for loops that should not wait for scikit-learn."""
+    """The RMSE, or the accuracy and any AUC: all that a running loop shows."""
     if not len(labels):
         return {}
     names = ["accuracy", "auc"] if scores.shape[1] == 2 else [headline(scores.shape[1])]
@@ -97,28 +97,25 @@ def _calibration_bins(
 
 
 def _regression(scores: Scores, labels: Labels, weights: NDArray[np.float64]) -> dict[str, float]:
-    from sklearn import metrics
-
     if not np.isfinite(scores).all():
         return dict.fromkeys(("rmse", "mae", "r2"), math.nan)
+    errors = scores[:, 0] - labels
+    square = np.average(np.square(errors), weights=weights)
+    spread = np.average(np.square(labels - np.average(labels, weights=weights)), weights=weights)
     return {
-        "rmse": metrics.root_mean_squared_error(labels, scores[:, 0], sample_weight=weights),
-        "mae": metrics.mean_absolute_error(labels, scores[:, 0], sample_weight=weights),
-        "r2": metrics.r2_score(labels, scores[:, 0], sample_weight=weights)
-        if np.ptp(labels)
-        else math.nan,
+        "rmse": math.sqrt(square),
+        "mae": np.average(np.abs(errors), weights=weights),
+        "r2": 1 - square / spread if np.ptp(labels) and spread else math.nan,
     }
 
 
 def _classification(
     scores: Scores, labels: Labels, weights: NDArray[np.float64]
 ) -> dict[str, float]:
-    from sklearn import metrics
-
     classes, present = scores.shape[1], np.unique(labels)
     bins = _calibration_bins(scores, labels, weights)
     figures = {
-        "accuracy": metrics.accuracy_score(labels, scores.argmax(1), sample_weight=weights),
+        "accuracy": _accuracy(scores, labels)(weights),
         "log_loss": math.nan,
         "calibration_error": sum(
             share * abs(row["predicted"] - row["observed"]) for row, share in bins
@@ -128,19 +125,26 @@ def _classification(
     }
     if not np.isfinite(scores).all():  # a model that diverged
         return figures
-    floored = np.maximum(scores, _LEAST_CHANCE)
-    figures["log_loss"] = metrics.log_loss(
-        labels, floored, sample_weight=weights, labels=np.arange(classes)
-    )
+    chances = np.maximum(scores[np.arange(len(labels)), labels], _LEAST_CHANCE)
+    figures["log_loss"] = -np.average(np.log(chances), weights=weights)
     if classes == len(present) == 2:
-        figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1], sample_weight=weights)
+        figures["auc"] = _auc(scores, labels)(weights)
     if len(positives := present[present == 1] if classes == 2 else present):
         each = [
-            metrics.average_precision_score(labels == c, scores[:, c], sample_weight=weights)
-            for c in positives
+            _average_precision(scores[:, c], weights * (labels == c), weights) for c in positives
         ]
         figures["pr_auc"] = np.mean(each)
     return figures
+
+
+def _average_precision(
+    scores: Scores, positive: NDArray[np.float64], weights: NDArray[np.float64]
+) -> float:
+    """The mean, under the weights `positive`, of the precision of the rows that score no lower."""
+    ranks = np.unique(-scores, return_inverse=True)[1]
+    hits, rows = np.bincount(ranks, positive), np.bincount(ranks, weights).cumsum()
+    found = hits > 0
+    return float(hits[found] @ (hits.cumsum()[found] / rows[found]) / (hits.sum() or math.nan))
 
 
 def _number(value: Any) -> float | None:

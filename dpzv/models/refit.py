@@ -4,14 +4,17 @@ It blends linear models and early-stopped networks. Every choice is made on held
 training rows. Nothing here may ever reach a client, or be loaded back into training.
 """
 
+import copy
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
+from dpzv.models.adamw import AdamW
 from dpzv.models.custom import seeded
 from dpzv.models.task import Loss, Task
 
@@ -150,12 +153,10 @@ class _Folds:
         """Shares that sum to 1, by exponentiated gradient steps on the held-out loss."""
         outputs = torch.stack([self._held_out(member) for member in members])
         logits = outputs.new_zeros(len(members), requires_grad=True)
-        optimiser = torch.optim.Adam([logits], lr=0.1)
+        optimiser = AdamW([logits], decay=0.0)
         for _ in range(60):
-            optimiser.zero_grad()
             blended = torch.tensordot(logits.softmax(0), outputs, dims=1)
-            self._held_out_loss(blended).backward()
-            optimiser.step()
+            optimiser.step(torch.autograd.grad(self._held_out_loss(blended), logits), 0.1)
         return logits.detach().softmax(0)
 
     @torch.no_grad()
@@ -170,47 +171,88 @@ class _Folds:
         held = slice(len(outputs))
         return (self.loss.values(outputs, self.targets[held]) * self.weights[held]).mean()
 
-    def _training_loss(self, member: Member, rows: Tensor | slice) -> Tensor:
-        values: Tensor = self.loss.values(member(self.inputs[rows]), self.targets[rows])
-        return (values * self.trains[:, rows]).mean(1).sum()
+    def _gradient(self, member: "_Flat", rows: Tensor | slice) -> Tensor:
+        """Sets that of the folds' mean losses on `rows`. Returns the outputs [folds, rows, n]."""
+        shares = self.trains[:, rows]
+        outputs = member.forward(self.inputs[rows])
+        slopes = self.loss.gradient(outputs.flatten(0, 1), self.targets[rows].repeat(self.count))
+        member.backward(slopes.view(outputs.shape).mul_((shares / shares.shape[1])[:, :, None]))
+        return outputs
 
     def _linear(self, columns: int, penalty: float) -> Member:
+        from scipy.optimize import minimize
+
         member = Member(self.count, [columns, self.outputs]).to(self.inputs.device)
-        rows = min(self.rows, _LINEAR_ROWS)
-        optimiser = torch.optim.LBFGS(
-            member.parameters(), max_iter=40, history_size=10, line_search_fn="strong_wolfe"
-        )
+        flat, count = _Flat(member), min(self.rows, _LINEAR_ROWS)
+        rows, weight, decay = slice(-count, None), flat.weights[0], penalty / count
 
-        def objective() -> float:
-            optimiser.zero_grad()
-            value = self._training_loss(member, slice(-rows, None))
-            value = value + penalty / (2 * rows) * member.weights[0].square().sum()
-            value.backward()
-            return float(value.detach())
+        def objective(values: NDArray[np.float64]) -> tuple[float, NDArray[np.float64]]:
+            flat.values.copy_(torch.from_numpy(values))
+            losses = self.loss.values(self._gradient(flat, rows), self.targets[rows])
+            flat.weight_gradients[0].add_(weight, alpha=decay)
+            value = (losses * self.trains[:, rows]).double().mean(1).sum()
+            value += decay / 2 * weight.square().sum()
+            return float(value), flat.gradient.double().cpu().numpy()
 
-        optimiser.step(objective)
+        start = flat.values.double().cpu().numpy()
+        found = minimize(objective, start, method="L-BFGS-B", jac=True, options={"maxiter": 40})
+        flat.values.copy_(torch.from_numpy(found.x))
         return member
 
     def _network(self, columns: int) -> Member:
         rate, rounds = (1e-2, 20) if self.count == 1 else (3e-3, 40)
         sizes = [columns, *_hidden_sizes(self.count), self.outputs]
         member = Member(self.count, sizes).to(self.inputs.device)
-        optimiser = torch.optim.AdamW(member.parameters(), lr=rate, weight_decay=0.05, fused=True)
+        # `member` holds the running average of the weights that `live` trains.
+        live, average = _Flat(copy.deepcopy(member)), _Flat(member).values
+        optimiser = AdamW([live.values], decay=0.05)
         batch = min(max(self.rows // 50, 64), 256)
         period = min(max(self.rows // (2 * batch), 10), 200)
-        average = AveragedModel(member, multi_avg_fn=get_ema_multi_avg_fn(1 - 1 / period))
-        best, kept, waited = math.inf, member.state_dict(), 0
+        best, kept, waited = math.inf, live.values, 0
         for _ in range(rounds):
             for rows in torch.randint(self.rows, (period, batch)).to(self.inputs.device):
-                optimiser.zero_grad()
-                self._training_loss(member, rows).backward()
-                optimiser.step()
-                average.update_parameters(member)
-            score, waited = self._score(average), waited + 1
+                self._gradient(live, rows)
+                optimiser.step([live.gradient], rate)
+                average.lerp_(live.values, 1 / period if optimiser.count > 1 else 1.0)
+            score, waited = self._score(member), waited + 1
             if score < best:
-                best, waited = score, 0
-                kept = {name: value.clone() for name, value in average.module.state_dict().items()}
+                best, kept, waited = score, average.clone(), 0
             if waited == _PATIENCE:
                 break
-        member.load_state_dict(kept)
+        average.copy_(kept)
         return member
+
+
+class _Flat:
+    """Makes a member's weights views of one vector, and backpropagates through it by hand.
+
+    On networks this small, autograd and an update for each tensor cost more than the arithmetic.
+    """
+
+    def __init__(self, member: Member) -> None:
+        tensors, layers = [*member.weights, *member.biases], len(member.weights)
+        self.values = nn.utils.parameters_to_vector(tensors).detach()
+        self.gradient = torch.zeros_like(self.values)
+        nn.utils.vector_to_parameters(self.values, tensors)
+        parts = self.gradient.split([tensor.numel() for tensor in tensors])
+        gradients = [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+        self.weights = [weight.detach() for weight in member.weights]
+        self._biases = [bias.detach() for bias in member.biases]
+        self.weight_gradients, self._bias_gradients = gradients[:layers], gradients[layers:]
+        self._inputs: list[Tensor] = []  # of each layer, in the latest pass
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        folds, columns, _ = self.weights[0].shape
+        values, self._inputs = inputs[:, :columns].expand(folds, -1, -1), []
+        for layer, (weight, bias) in enumerate(zip(self.weights, self._biases, strict=True)):
+            self._inputs.append(values.relu_() if layer else values)
+            values = torch.bmm(values, weight).add_(bias)
+        return values
+
+    def backward(self, slopes: Tensor) -> None:
+        """From the derivatives by the outputs of the latest pass."""
+        for layer, inputs in reversed(list(enumerate(self._inputs))):
+            torch.bmm(inputs.mT, slopes, out=self.weight_gradients[layer])
+            torch.sum(slopes, 1, keepdim=True, out=self._bias_gradients[layer])
+            if layer:
+                slopes = torch.bmm(slopes, self.weights[layer].mT).mul_(inputs.sign_())

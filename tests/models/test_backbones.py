@@ -13,7 +13,7 @@ from dpzv.models.custom import seeded
 from dpzv.models.deep import BackboneOptions, DeepEncoder
 from dpzv.vertical.open.methods.layered import LayeredLearner
 from dpzv.vertical.open.methods.vafl import first_order
-from dpzv.vertical.open.optimisers import AdamW, make_optimiser
+from dpzv.vertical.open.optimisers import DecayingAdamW, make_optimiser
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
 
@@ -200,7 +200,7 @@ def test_adamw_is_pytorchs_with_linear_decay():
     with seeded(0):
         ours, gradients = torch.randn(4, 3), torch.randn(3, 3, 4)
     theirs = ours.clone().requires_grad_()
-    optimiser, plain = AdamW([ours], 0.1, 3), torch.optim.AdamW([theirs], lr=0.1)
+    optimiser, plain = DecayingAdamW([ours], 0.1, 3), torch.optim.AdamW([theirs], lr=0.1)
     for step, gradient in enumerate(gradients):
         optimiser.step(step, [gradient.T])
         theirs.grad, plain.param_groups[0]["lr"] = gradient.T.contiguous(), 0.1 * (1 - step / 3)

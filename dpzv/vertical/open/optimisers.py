@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor, nn
 
+from dpzv.models.adamw import AdamW
 from dpzv.models.deep import DeepEncoder
 from dpzv.vertical.open.methods.base import Learner
 from dpzv.vertical.open.methods.layered import LayeredLearner
@@ -14,7 +14,6 @@ from dpzv.zeroth.estimators import trainable
 from dpzv.zeroth.layered import LayeredSGD
 from dpzv.zeroth.sgd import NormalisedSGD
 
-_BETAS = (0.9, 0.999)
 _DECAY = 0.01
 
 
@@ -31,7 +30,7 @@ def make_optimiser(
     """`learning_rate` is the last layer's, where a backbone has its own."""
 
     def usual(module: nn.Module, its_reach: float) -> Optimiser:
-        return (AdamW if adamw else NormalisedSGD)(
+        return (DecayingAdamW if adamw else NormalisedSGD)(
             list(trainable(module).values()), its_reach, steps
         )
 
@@ -44,39 +43,20 @@ def make_optimiser(
     return _Pair(below, usual(encoder.top, learning_rate), len(trainable(encoder.top)))
 
 
-class AdamW:
-    """PyTorch's, at `NormalisedSGD`'s size of step and with its linear decay."""
+class DecayingAdamW:
+    """At `NormalisedSGD`'s size of step, and with its linear decay."""
 
     def __init__(self, weights: Sequence[Tensor], learning_rate: float, steps: int) -> None:
-        self._weights = [weight.detach() for weight in weights]
+        self._adamw = AdamW(weights, _DECAY)
         self._initial, self._steps = learning_rate * math.sqrt(3 / steps), steps
-        self._means, self._squares = ([torch.zeros_like(w) for w in weights] for _ in range(2))
         self.count = 0
-        self.state = {f"mean.{index}": mean for index, mean in enumerate(self._means)}
-        self.state |= {f"square.{index}": square for index, square in enumerate(self._squares)}
+        self.state = {f"mean.{index}": mean for index, mean in enumerate(self._adamw.means)}
+        self.state |= {f"square.{index}": each for index, each in enumerate(self._adamw.squares)}
 
     def step(self, step: int, gradients: Sequence[Tensor]) -> None:
-        from torch.optim.adamw import adamw
-
-        counts = [weight.new_full((), self.count) for weight in self._weights]
+        self._adamw.count = self.count
+        self._adamw.step(gradients, self._initial * (1 - step / self._steps))
         self.count += 1
-        adamw(
-            self._weights,
-            # The fused kernel, which needs no temporary copies, takes one layout for granted.
-            [gradient.contiguous() for gradient in gradients],
-            self._means,
-            self._squares,
-            [],
-            counts,
-            fused=True,
-            amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
-            lr=self._initial * (1 - step / self._steps),
-            weight_decay=_DECAY,
-            eps=1e-8,
-            maximize=False,
-        )
 
 
 class _Pair:
