@@ -41,7 +41,9 @@ class NetworkHead(nn.Module):
 class RowGradients(Protocol):
     """Derivatives of each row's own loss. `inputs` are [rows, width], `targets` [rows]."""
 
-    def by_inputs(self, inputs: Tensor, targets: Tensor, columns: slice = _ALL) -> tuple[Tensor, Tensor]:
+    def by_inputs(
+        self, inputs: Tensor, targets: Tensor, columns: slice = _ALL
+    ) -> tuple[Tensor, Tensor]:
         """The gradients [rows, columns], and the head's outputs."""
 
     def by_weights(
@@ -118,7 +120,9 @@ class _Vmapped:
         outputs = functional_call(self._head, weights, (row[None],))
         return self._loss.values(outputs, target[None])[0], outputs[0]
 
-    def by_inputs(self, inputs: Tensor, targets: Tensor, columns: slice = _ALL) -> tuple[Tensor, Tensor]:
+    def by_inputs(
+        self, inputs: Tensor, targets: Tensor, columns: slice = _ALL
+    ) -> tuple[Tensor, Tensor]:
         each = vmap(grad(self._row, argnums=1, has_aux=True), in_dims=(None, 0, 0))
         gradients, outputs = each(self._weights, inputs, targets)
         return gradients.detach()[:, columns], outputs.detach()

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import os
+import threading
 
 import numpy as np
 import torch
@@ -14,7 +15,10 @@ _BUFFER = 1024
 
 
 class SecretRandom:
-    """`insecure_seed` makes every draw predictable. It exists for tests."""
+    """One stream of draws. No two calls get the same part of it, whichever threads make them.
+
+    `insecure_seed` makes every draw predictable. It exists for tests.
+    """
 
     def __init__(self, insecure_seed: int | None = None, party: str = "server") -> None:
         key = (
@@ -23,10 +27,11 @@ class SecretRandom:
             else hashlib.sha256(f"insecure {party} {insecure_seed}".encode()).digest()
         )
         self._stream = Cipher(algorithms.ChaCha20(key, bytes(16)), mode=None).encryptor()
+        self._lock = threading.RLock()
         self._normals = torch.empty(0, dtype=torch.float64)  # drawn, and not yet handed out
 
     def words(self, count: int) -> NDArray[np.uint64]:
-        return np.frombuffer(self._stream.update(bytes(8 * count)), "<u8")
+        return np.frombuffer(self._next(8 * count), "<u8")
 
     def uniform(self, count: int) -> NDArray[np.float64]:
         """Midpoints of 2^52 equal cells of (0, 1)."""
@@ -35,11 +40,11 @@ class SecretRandom:
 
     def normal(self, count: int) -> Tensor:
         """[count] standard normal float64 draws, on the CPU."""
-        if count > self._normals.numel():
-            self._normals = torch.special.ndtri(torch.from_numpy(self.uniform(max(count, _BUFFER))))
-        draws, self._normals = self._normals.split_with_sizes(
-            [count, self._normals.numel() - count]
-        )
+        with self._lock:
+            if count > len(self._normals):
+                uniform = self.uniform(max(count, _BUFFER))
+                self._normals = torch.special.ndtri(torch.from_numpy(uniform))
+            draws, self._normals = self._normals[:count], self._normals[count:]
         return draws
 
     def bulk_normal(self, count: int) -> Tensor:
@@ -48,7 +53,7 @@ class SecretRandom:
         Box and Muller's transform, on 63 bits for the radius and 64 for the angle. The sine and
         cosine come from the tangent of half the angle, which numpy vectorises.
         """
-        words = np.frombuffer(self._stream.update(bytes(16 * ((count + 1) // 2))), "<i8")
+        words = np.frombuffer(self._next(16 * ((count + 1) // 2)), "<i8")
         for_radius, for_angle = words.reshape(2, -1)
         radius = np.sqrt(-2 * np.log(((for_radius & (2**63 - 1)) + 0.5) * 2.0**-63))
         tangent = np.tan(for_angle * (math.pi * 2.0**-64))
@@ -57,7 +62,7 @@ class SecretRandom:
 
     def poisson_sample(self, rows: int, rate: float) -> NDArray[np.int64]:
         """Each row independently, with a probability rounded down from `rate`."""
-        words = np.frombuffer(self._stream.update(bytes(4 * rows)), "<u4")
+        words = np.frombuffer(self._next(4 * rows), "<u4")
         return np.flatnonzero(words < math.floor(rate * 2**32))
 
     def padded_sample(self, rows: int, rate: float) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
@@ -70,3 +75,7 @@ class SecretRandom:
         mean = rows * rate
         size = max(min(rows, math.ceil(mean + 8 * math.sqrt(mean) + 16)), len(members))
         return np.pad(members, (0, size - len(members))), np.arange(size) < len(members)
+
+    def _next(self, count: int) -> bytes:
+        with self._lock:
+            return self._stream.update(bytes(count))

@@ -1,6 +1,7 @@
 """A party's own process: its share of the cores, its peak memory, and signals."""
 
 import ctypes
+import gc
 import os
 import resource
 import signal
@@ -67,6 +68,17 @@ def interruptible() -> Iterator[None]:
     finally:
         for number, handler in earlier.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Torch's import makes little garbage, and looking for it takes a fifth of its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def return_free_memory() -> None:

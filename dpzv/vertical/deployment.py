@@ -10,7 +10,7 @@ from dpzv.config.settings import lasting_settings
 from dpzv.errors import InputError
 from dpzv.runs.directory import Folder
 from dpzv.runs.lifecycle import Run
-from dpzv.runs.process import thread_share
+from dpzv.runs.process import importing, thread_share
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.results import VerticalResult
 from dpzv.transport.channel import Address
@@ -41,9 +41,10 @@ def serve(
     """
     require_clients(config)
     with open_run(config, out, resume) as run:  # first, so that an early crash can be resumed
-        from dpzv.vertical.inputs import InMemoryInputs
-        from dpzv.vertical.serve import drain, listening, wait_for_clients
-        from dpzv.vertical.server import Server, finished_result
+        with importing():
+            from dpzv.vertical.inputs import InMemoryInputs
+            from dpzv.vertical.serve import drain, listening, wait_for_clients
+            from dpzv.vertical.server import Server, finished_result
 
         if (result := finished_result(config, run, InMemoryInputs())) is not None:
             return result
@@ -77,10 +78,11 @@ def join(
     """Run a client to the end. A callable `endpoint` is asked once the client's data is loaded."""
     require_client(config, name)
     with Folder(out, name, resume) as folder:
-        from dpzv.transport.grpc_client import run_client
-        from dpzv.vertical.backbones import import_libraries
-        from dpzv.vertical.client import Client
-        from dpzv.vertical.inputs import InMemoryInputs
+        with importing():
+            from dpzv.transport.grpc_client import run_client
+            from dpzv.vertical.backbones import import_libraries
+            from dpzv.vertical.client import Client
+            from dpzv.vertical.inputs import InMemoryInputs
 
         set_threads(config, name, callable(endpoint) or endpoint.address.is_loopback)
         import_libraries(config, name)

@@ -44,6 +44,7 @@ log = logging.getLogger("dpzv.server")
 
 _PROGRESS_SECONDS = 0.5
 _LIVE_COARSENESS = 10.0  # the running ε is an upper bound that takes milliseconds
+_LIVE_SHARE = 0.02  # of the server's time, since clients wait meanwhile
 
 
 class Server(Planner):
@@ -66,7 +67,8 @@ class Server(Planner):
         self.side: ServerSide | None = None  # once the plan is frozen
         self._run, self._report = run, report
         self._store = CheckpointStore(run.folder)
-        self._started = self._reported = time.monotonic()
+        self._started = self._reported = self._spent_due = time.monotonic()
+        self._spent: float | None = None
         if run.record is not None:
             self._resume(run.record)
 
@@ -237,8 +239,11 @@ class Server(Planner):
 
     def _show(self, progress: Progress) -> None:
         assert self.spec is not None
-        spent = accounting.spent(self.spec.terms.privacy, self.releases.charged, _LIVE_COARSENESS)
-        self._report(progress._replace(epsilon=spent))
+        plan, started = self.spec.terms.privacy, time.monotonic()
+        if started >= self._spent_due or progress.phase == "refitting":
+            self._spent = accounting.spent(plan, self.releases.charged, _LIVE_COARSENESS)
+            self._spent_due = started + (time.monotonic() - started) / _LIVE_SHARE
+        self._report(progress._replace(epsilon=self._spent))
         self._reported = time.monotonic()
 
 

@@ -20,7 +20,7 @@ DIGITS = {"data.dataset": "digits", "data.clients": 2, "train.epochs": 3, "train
 
 def test_shifts_of_two_bits_still_give_most_of_a_table_away(run_audit):
     settings = {"audit.known_rows": 20, "audit.directions": 8, "audit.widths": 2}
-    (run,) = run_audit(settings | {"audit.parts": "features"}).features.runs
+    (run,) = run_audit(settings | {"audit.parts": "features", "train.codec": "int2"}).features.runs
     assert min(client.r2 for client in run.clients.values()) > 0.9
 
 
@@ -28,7 +28,7 @@ def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_
     path, hostile = federation.parent / "bank.csv", "<script>$x$"
     pd.read_csv(path).rename(columns={"x0": hostile}).to_csv(path, index=False)
     settings = {"audit.known_rows": 20, "audit.directions": 8, "audit.widths": 2}
-    audit = run_audit(settings | {"audit.parts": "features", "train.codec": "fp16"})
+    audit = run_audit(settings | {"audit.parts": "features"})
     (run,) = audit.features.runs
     assert run.as_configured
     assert min(client.r2 for client in run.clients.values()) > 0.999

@@ -27,6 +27,7 @@ from dpzv.vertical.spec import Protected
 # From this many training rows × μ on, the signal pays for training encoders and a hidden layer.
 _LARGE = 2000
 _WIDEST_UNSTATED = 1024
+_PACKET_BYTES = 1400
 
 
 def read_offer(config: Config, client: str, message: Message) -> EncoderInfo:
@@ -83,8 +84,7 @@ def derive_plan(
         # A client that may vanish must leave embeddings of the test rows behind.
         evaluated_rows=counts.validation + counts.test * survives_losses,
         shared_directions=shared,
-        # Without noise, rounding to a few bits would be the largest error.
-        codec="int2" if shared and math.isfinite(signal) and not config.train.codec else None,
+        codec="int2" if shared and _rounding_pays(config, plan, offers, directions) else None,
     )
     covered: Protected = "labels and features" if method.keeps_rows_apart(fitted) else "labels"
     large = signal >= _LARGE
@@ -142,6 +142,15 @@ def _directions(defaults: Defaults, offers: Mapping[str, EncoderInfo], shared: b
         return defaults.directions
     narrowest = min(offer.width for offer in offers.values())
     return max(defaults.directions, min(defaults.shifts * narrowest, MOST_DIRECTIONS))
+
+
+def _rounding_pays(
+    config: Config, plan: OpenPlan, offers: Mapping[str, EncoderInfo], directions: int
+) -> bool:
+    """Not without noise, where it would be the largest error, nor for a step that fits a packet."""
+    entries = max(offer.width + math.ceil(directions / offer.width) for offer in offers.values())
+    fits = 2 * entries * plan.schedule.largest_batch <= _PACKET_BYTES
+    return math.isfinite(config.privacy.epsilon) and not (fits or config.train.codec)
 
 
 def _schedule(config: Config, defaults: Defaults, rows: int) -> Schedule:

@@ -183,7 +183,9 @@ class OpenServer(ServerSide):
         end = head_steps_due(self.plan, self._pacing.clock(answered.values()))
         self.head_training.train_until(end, self.cache.values, self.targets)
         targets = self.targets.index_select(0, rows)
-        gradients, outputs = self.head_training.gradients.by_inputs(inputs, targets, self.cache.columns[client])
+        gradients, outputs = self.head_training.gradients.by_inputs(
+            inputs, targets, self.cache.columns[client]
+        )
         gradients = torch.where(finite, gradients, 0.0)
         upload = Upload(
             embeddings.to(device), None if differences is None else differences.to(device)

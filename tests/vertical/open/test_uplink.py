@@ -34,6 +34,7 @@ def upload_bytes(rig):
     [
         ({}, 128, 1 + 2 + 1 + 8),
         ({"train.directions": 64}, 64, 1 + 2 + 1 + 4),
+        ({"train.directions": 8}, 8, 8 + 4),
         ({"train.codec": "int4"}, 128, 1 + 2 + 1 + 16),
         ({"train.codec": "fp16"}, 128, 8 + 64),
         ({"privacy.epsilon": float("inf")}, 128, 8 + 64),
