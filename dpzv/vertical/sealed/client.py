@@ -77,6 +77,7 @@ class SealedClient(ClientSide):
     def accept(self, answer: Message, counts: Counts) -> SealedTrainingSpec:
         terms = answer.parse(SealedTrainingSpec)
         terms.require_fit(self.name, self._config, counts)
+        self._log.info("its model is fitted on %s rows", counts.train)
         self._log.info("the server will learn: %s", terms.learns({})[0])
         # The server cannot tell, so its report would not say so.
         if terms.labels == "encrypted" and self._config.privacy.insecure_noise_seed is not None:
