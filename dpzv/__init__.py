@@ -4,6 +4,19 @@ The names here are the whole Python API (docs/python.md). Submodules are interna
 """
 
 from dpzv.api import check, predict, simulate, train
+from dpzv.api.experiments import audit, finetune, sweep, sweep_frame
 from dpzv.errors import DpzvError, InputError, RunError
 
-__all__ = ["DpzvError", "InputError", "RunError", "check", "predict", "simulate", "train"]
+__all__ = [
+    "DpzvError",
+    "InputError",
+    "RunError",
+    "audit",
+    "check",
+    "finetune",
+    "predict",
+    "simulate",
+    "sweep",
+    "sweep_frame",
+    "train",
+]

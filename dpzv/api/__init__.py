@@ -1,8 +1,9 @@
 """The Python API. It imports nothing heavy until it is called."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+
+from dpzv.api.experiments import Location
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from dpzv.config import Config
     from dpzv.vertical.inputs import InMemoryInputs
 
-Location: TypeAlias = str | PathLike[str]
 Table: TypeAlias = "DataFrame | Location"
 IdColumns: TypeAlias = Hashable | Sequence[Hashable] | Mapping[str, Hashable | Sequence[Hashable]]
 Module: TypeAlias = "nn.Module | Callable[[int, int], nn.Module]"

@@ -170,9 +170,13 @@ def _cost(command: Command, folder: Path) -> Cost | None:
 
 def write_csv_files(sweep: Sweep, out: Path) -> None:
     """`runs.csv` has a row for each run, and `summary.csv` one for each cell."""
+    for name, rows in zip(CSV_FILES, (run_rows(sweep), cell_rows(sweep)), strict=True):
+        _write_rows(out / name, rows)
+
+
+def run_rows(sweep: Sweep) -> list[dict[str, Any]]:
     settings = {cell.name: cell.settings for cell in sweep.cells}
-    winners = {winner.cell for winner in sweep.winners}
-    runs = [
+    return [
         {"cell": run.cell, **settings[run.cell]}
         | {"seed": run.seed, "status": run.status, "error": run.error, "folder": run.folder}
         | _listed_facts(run)
@@ -180,7 +184,11 @@ def write_csv_files(sweep: Sweep, out: Path) -> None:
         | run.figures
         for run in sweep.runs
     ]
-    cells = [
+
+
+def cell_rows(sweep: Sweep) -> list[dict[str, Any]]:
+    winners = {winner.cell for winner in sweep.winners}
+    return [
         {"cell": cell.name, **cell.settings, **cell.counts.as_dict()}
         | {"winner": cell.name in winners}
         | _listed_facts(cell)
@@ -191,8 +199,6 @@ def write_csv_files(sweep: Sweep, out: Path) -> None:
         }
         for cell in sweep.cells
     ]
-    for name, rows in zip(CSV_FILES, (runs, cells), strict=True):
-        _write_rows(out / name, rows)
 
 
 def _listed_facts(facts: Facts) -> dict[str, Any]:
