@@ -91,6 +91,7 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
     clone, site = tmp_path / "clone", tmp_path / "site"
     ignored = shutil.ignore_patterns(".*", "__pycache__", "runs", "build", "*.egg-info", "tests")
     shutil.copytree(REPOSITORY, clone, ignore=ignored)
+    shutil.copytree(REPOSITORY / "dpzv" / "runs", clone / "dpzv" / "runs", ignore=ignored)
     if route == "wheel":
         python("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, clone)
         (package,) = tmp_path.glob("*.whl")
