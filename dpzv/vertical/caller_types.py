@@ -55,8 +55,9 @@ def with_caller_types(
     parties = [party for party in (SERVER, *config.client_names) if party in tables]
     found = (_typed_columns(tables[party], config.party(party).id_columns) for party in parties)
     originals = [_by_key(ids) for ids in found if ids is not None and ids.shape[1] == len(names)]
-    if originals:  # every party has every scored row, so the first one's types will do
-        ids = originals[0].loc[_by_key(scores[names]).index].reset_index(drop=True)
+    scored = _by_key(scores[names]).index if originals else None
+    if (known := _covering(originals, scored)) is not None:
+        ids = known.loc[scored].reset_index(drop=True)
         for name, (_, column) in zip(names, ids.items(), strict=True):
             typed[name] = column
         unscored = _rows(_by_key(lacking)) if len(lacking) else {}
@@ -70,6 +71,17 @@ def with_caller_types(
     lackers = scores.attrs["missing"].values()
     typed.attrs["missing"] = dict(zip(unscored.values(), lackers, strict=True))
     return typed
+
+
+def _covering(tables: Sequence["DataFrame"], keys: Any) -> "DataFrame | None":
+    """The IDs of the first few `tables` that hold all `keys`. Only a fallback needs a second."""
+    from pandas import concat
+
+    for count in range(1, len(tables) + 1):
+        ids = concat(tables[:count])
+        if keys.isin(ids.index).all():
+            return ids[~ids.index.duplicated()]
+    return None
 
 
 def _typed_columns(source: Any, names: Sequence[str]) -> "DataFrame | None":

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dpzv import storage
 from dpzv.config.schema import Threshold
 from dpzv.data.dataset import MAIN, Labels, PartyDataset
 from dpzv.data.split import rank
@@ -142,16 +143,18 @@ def unmatched_rows(
     That leaves out a test file's rows, those that are later than the training rows of a split by
     date, and any that would take the run beyond `most` rows.
     """
-    common, counts = dataset.locate(rows.keys), rows.alignment.counts
+    counts, width = rows.alignment.counts, rows.features.shape[1]
+    if counts.total in (len(dataset.keys), most):
+        return Sample.of(torch.zeros(0, width), labels.values[:0], None)
+    common = dataset.locate(rows.keys)
     usable = labels.present & np.array([key.startswith(MAIN) for key in dataset.keys])
     usable[common] = False
-    if labels.times is not None and counts.total > counts.train:
+    if labels.times is not None:
         held_out = [row for row in common[counts.train :] if dataset.keys[row].startswith(MAIN)]
         usable &= labels.times < labels.times[held_out].min(initial=np.inf)
     # A file's order may follow its labels, so a cap must not take the first rows.
     order = sorted(np.flatnonzero(usable).tolist(), key=lambda row: rank(dataset.keys[row], 0))
     found = np.array(order[: None if most is None else max(most - counts.total, 0)], np.int64)
-    width = rows.features.shape[1]
     if len(found) and width:
         features = torch.from_numpy(dataset.encode(rows.alignment.preprocessing, found))
     else:
@@ -173,6 +176,13 @@ def write_refit(files: PartyFiles, name: str, refit: Refit) -> None:
 def read_refit(files: PartyFiles, name: str) -> Refit:
     state, stored = files.read_tensors(name)
     return Refit.restore(stored["layout"], state)
+
+
+def forget_fallbacks(files: PartyFiles) -> None:
+    """They belong to the rows and the refit head that are about to be replaced."""
+    for path in files.path.glob("fallback-*.safetensors"):
+        with storage.writing(path):
+            path.unlink()
 
 
 def choose_threshold(rule: Threshold, scores: Scores, validation: Sample) -> float:

@@ -33,6 +33,7 @@ from dpzv.vertical.refitting import (
     choose_threshold,
     client_inputs,
     fit,
+    forget_fallbacks,
     split_samples,
     write_refit,
 )
@@ -57,6 +58,7 @@ def evaluate(
     refit, alone = _fit(spec, known, config.seed)
     fields: dict[str, Any] = {"refit_seconds": time.monotonic() - started}
     if not config.data.dataset:  # only runs on tables predict
+        forget_fallbacks(files)
         known.write(files)
         if alone is not None:
             write_refit(files, ALONE_FILE, alone)

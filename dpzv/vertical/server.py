@@ -311,7 +311,7 @@ def _stored_rows(
     rows = AlignedRows.of(dataset, labels, keys, alignment)
     if rows.digest != record["digest"]:
         raise InputError(
-            "the server's data is not what this run began with: its labels, features or IDs "
-            "differ. Restore the file, or start a new run."
+            "the server's data is not what this run began with: its labels, features, weights or "
+            "IDs differ. Restore the file, or start a new run."
         )
     return rows

@@ -153,6 +153,8 @@ class AlignedRows:
     ) -> "AlignedRows":
         rows, preprocessing = dataset.locate(keys), alignment.preprocessing
         values = labels.values[rows]
-        extra = values.tobytes(), labels.present[rows].tobytes(), (rows < 0).tobytes()
+        extra = [values.tobytes(), labels.present[rows].tobytes(), (rows < 0).tobytes()]
+        if labels.weights is not None:
+            extra.append(labels.weights[rows].tobytes())
         digest = dataset.digest(preprocessing, rows, *extra, repr(labels.classes).encode())
         return cls(keys, alignment, dataset.encode(preprocessing, rows), values, digest)

@@ -205,8 +205,8 @@ class OpenServerSpec(ServerSpec):
             ]
             if self.protects == "labels":
                 lines.append(
-                    "ε does not cover features: preprocessing was fitted on them, or clients "
-                    "backpropagate through them."
+                    "ε does not cover features: preprocessing or the split depends on them, or "
+                    "clients backpropagate through them."
                 )
         if all(offer.upload_noise for offer in self.offers.values()):
             return [*lines, "The server sees uploads only under each client's own noise and ε."]
