@@ -159,7 +159,8 @@ def import_libraries(config: Config, client: str) -> None:
     if encoder not in BACKBONES or encoder == "cnn":
         return
     unused = ["triton"] * (party_device(config, client).type == "cpu")  # compiles for GPUs
-    unused += ["scipy", "torchvision"] * (encoder == "text")  # for images and their losses
+    unused += ["PIL", "scipy", "torchvision"] * (encoder == "text")  # for images and their losses
+    unused += ["accelerate"] * (config.client(client).tune != "lora")  # which peft needs
     with _hidden(unused):
         if encoder in RESNETS:
             importlib.import_module("torchvision.models")

@@ -198,4 +198,4 @@ def test_a_text_client_on_a_cpu_loads_no_package_for_images_or_gpus(model):
     assert done.returncode == 0, done.stderr
     loaded = set(done.stdout.split())
     assert "transformers.modeling_utils" in loaded
-    assert not loaded & {"scipy", "torchvision", "triton"}
+    assert not loaded & {"PIL", "accelerate", "scipy", "torchvision", "triton"}
