@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dpzv.audits.least_squares import r2_score, ridge_predictions
-from dpzv.audits.open_games import gradient_estimates
+from dpzv.audits.open_games import gradient_estimates, leading_rows
 from dpzv.audits.options import Options
 from dpzv.audits.runner import AuditRunner, OpenRun, known_count, require_budget, sample_of, varied
 from dpzv.config import Config
@@ -178,7 +178,8 @@ class _ClientViews:
             self.estimates[client] = torch.zeros(shape)
         batch, reply = torch.from_numpy(schedule.batch(step)), answer.tensors["reply"]
         kept = int((batch < self._rows).sum())  # they lead the sorted batch
-        method, upload = terms.method_for(client, offer), Upload(**request.tensors)
+        method = terms.method_for(client, offer)
+        upload = leading_rows(Upload(**request.tensors), max(kept, 1))
         epoch = min(step // schedule.batches, _EARLY_EPOCHS)
         fake = torch.randn(reply.shape, generator=self._random)
         for estimates, values in zip(self.estimates[client], (reply, fake), strict=True):

@@ -1,5 +1,6 @@
 """The attackers' two tools: ridge regression from a few known rows, and matrix factorisation."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -62,25 +63,27 @@ def factorise(views: Sequence[View], rows: int, rank: int) -> Tensor:
     batches overlap from epoch to epoch, so alternating least squares finds X up to one linear map,
     which a few known rows then fix.
     """
-    views = [View(view.rows, _scaled(view.values)) for view in views]
+    stacks = _stacked([View(view.rows, _standardised(view.values)) for view in views])
     present = torch.zeros(rows, len(views))
-    for number, view in enumerate(views):
-        present[view.rows, number] = 1
-    factors, noise = _spectral_start(views, rows, rank), _FIRST_NOISE
+    for number, members in enumerate(each for stack in stacks for each in stack.rows):
+        present[members, number] = 1
+    factors, noise = _spectral_start(stacks, rows, rank), _FIRST_NOISE
     rank = factors.shape[1]
     identity, entries = torch.eye(rank), sum(view.values.numel() for view in views)
     for sweep in range(1, _MOST_SWEEPS + 1):
         factors = _whitened(factors)
-        grams, pulls, misfit = torch.zeros(len(views), rank, rank), torch.zeros(rows, rank), 0.0
-        for number, (members, values) in enumerate(views):
-            inputs = factors[members]
-            inputs, values = inputs - inputs.mean(0), values - values.mean(0)
-            gram = torch.addmm(identity, inputs.T, inputs, beta=noise * rank)
-            weights = _solve(gram, inputs.T @ values)
+        parts, pulls, misfit = [], torch.zeros(rows, rank), 0.0
+        for members, values in stacks:
+            own = functional.embedding(members, factors)
+            inputs = own - own.mean(1, keepdim=True)
+            gram = torch.baddbmm(identity, inputs.mT, inputs, beta=noise * rank)
+            weights = _solve(gram, inputs.mT @ values)
             residual = values - inputs @ weights
             misfit += float(residual.square().sum())
-            grams[number] = weights @ weights.T
-            pulls[members] += residual @ weights.T + factors[members] @ grams[number]
+            parts.append(weights @ weights.mT)
+            pull = (residual + own @ weights) @ weights.mT
+            pulls.index_add_(0, members.flatten(), pull.flatten(0, 1))
+        grams = torch.cat(parts)
         earlier, noise = noise, max(misfit / entries, _LEAST_NOISE)
         metric = grams.sum(0)
         floor = noise + 1e-6 * float(metric.trace()) / len(views)  # keeps float32 solvable
@@ -98,31 +101,41 @@ def _solve(systems: Tensor, sides: Tensor) -> Tensor:
     return torch.cholesky_solve(sides, torch.linalg.cholesky_ex(systems).L).nan_to_num_(0, 0, 0)
 
 
-def _scaled(values: Tensor) -> Tensor:
+def _standardised(values: Tensor) -> Tensor:
     values = values.nan_to_num(0, 0, 0)
-    return values / (values - values.mean(0)).square().mean().sqrt().clamp(min=1e-12)
+    values = values - values.mean(0)
+    return values / values.square().mean().sqrt().clamp(min=1e-12)
 
 
-def _spectral_start(views: Sequence[View], rows: int, rank: int) -> Tensor:
+def _stacked(views: Sequence[View]) -> list[View]:
+    """Those of one shape along a new first dimension, so that one product serves them all."""
+    groups = defaultdict(list)
+    for view in views:
+        groups[view.values.shape].append(view)
+    return [View(*map(torch.stack, zip(*group, strict=True))) for group in groups.values()]
+
+
+def _spectral_start(stacks: Sequence[View], rows: int, rank: int) -> Tensor:
     """The vectors that lie in the most views' spans, by power iteration.
 
     Spans rather than values: else one batch's share of a strong factor outweighs a weak factor.
     """
-    spans = [View(view.rows, _span(view.values)) for view in views]
+    spans = [View(stack.rows, _span(stack.values)) for stack in stacks]
     basis = torch.randn(rows, min(rank, rows - 1), generator=torch.Generator().manual_seed(0))
     for _ in range(_POWER_STEPS):
         product = torch.zeros_like(basis)
         for members, span in spans:
-            product[members] += span @ (span.T @ basis[members])
+            within = span @ (span.mT @ functional.embedding(members, basis))
+            product.index_add_(0, members.flatten(), within.flatten(0, 1))
         basis = torch.linalg.qr(product).Q
     return basis
 
 
 def _span(values: Tensor) -> Tensor:
     """Nearly orthonormal columns. Those that only rounding has filled stay near zero."""
-    values = values - values.mean(0)
-    sizes, axes = torch.linalg.eigh(values.T @ values)
-    span: Tensor = values @ axes / (sizes.clamp(min=0) + 1e-3 * sizes.mean() + 1e-12).sqrt()
+    sizes, axes = torch.linalg.eigh(values.mT @ values)
+    floor = 1e-3 * sizes.mean(1, keepdim=True) + 1e-12
+    span: Tensor = values @ axes / (sizes.clamp(min=0) + floor).sqrt()[:, None]
     return span
 
 

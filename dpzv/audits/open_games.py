@@ -131,14 +131,14 @@ class ReplyGame(Game):
         """[count]: half the log-likelihood ratio of heads, with other canaries taken as noise."""
         method, noise = self._methods[name], self._plan.replies
         gradients = self._gradients()[:, self._run.server_side.cache.columns[name]]
-        sides = []
+        total, sides = answer.tensors["reply"].flatten().double() * len(kinds), []
+        upload = leading_rows(Upload(**request.tensors), count)  # the others' differences are zero
+        kinds = kinds[: len(upload.embeddings)]
         for its_kinds in kinds, kinds.clamp(min=1):
-            upload = Upload(**request.tensors)
             terms = _row_terms(method, request.step, gradients[its_kinds], upload).double()
             sides.append(terms * _clip_scales(terms.norm(dim=1, keepdim=True), noise.clip))
         tails, heads = sides
         swing, middle = (heads[:count] - tails[:count]) / 2, (heads + tails) / 2
-        total = answer.tensors["reply"].flatten().double() * len(kinds)
         if method.replies_by_row:
             surprise = (total.view_as(middle) - middle)[:count]
             return (swing * surprise).sum(1) / (noise.std**2 + swing.square().mean(1))
@@ -300,6 +300,12 @@ def _row_terms(method: Method, step: int, gradients: Tensor, upload: Upload) -> 
     recorder = _RecordingMechanism()
     method.answer(step, gradients, upload, recorder)
     return recorder.rows
+
+
+def leading_rows(upload: Upload, count: int) -> Upload:
+    """Enough for the first `count` rows' terms. Without differences, they need the whole batch."""
+    embeddings, differences = upload
+    return upload if differences is None else Upload(embeddings[:count], differences[:count])
 
 
 def gradient_estimates(method: Method, step: int, upload: Upload, reply: Tensor) -> Tensor:
