@@ -31,6 +31,7 @@ NOTCHES = {
     # The upper ends keep every run within about a minute on two cores.
     "epochs": [1, 2, 5, 10, 20],
     "directions": [16, 32, 64, 128],
+    "shifts": [16, 32, 64],
     "head_steps": [200, 400, 800, 1600, 3200],
 }
 MARGIN = 0.002  # smaller gains are the noise between runs
@@ -57,7 +58,9 @@ def score(name, defaults, epsilon):
 
 def knobs(name, defaults):
     """Those that have an effect on this method."""
-    idle = {"directions"} if defaults.directions == 1 else set()
+    idle = {"directions"} if defaults.directions == 1 or defaults.shifts else set()
+    if not defaults.shifts:
+        idle.add("shifts")
     if method_class(name).randomises_labels:
         idle |= {"head_share", "clip"}
     if not defaults.epochs:

@@ -1,5 +1,6 @@
 """Bytes up and down: for a step, for a run, and to reach a target score."""
 
+import itertools
 import os
 import socket
 import struct
@@ -14,6 +15,7 @@ from typing import Any
 
 from dpzv.benchmarks.runner import BenchRunner, clients_of
 from dpzv.config import SERVER, Config
+from dpzv.config.methods import OPEN_METHODS
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.runs.results import OpenPlan, VerticalResult
 from dpzv.transport.channel import Address
@@ -35,6 +37,16 @@ _COST_COLUMNS: dict[str, Unit] = {
     "up in all": "bytes",
     "down in all": "bytes",
     "time": "seconds",
+    "private head": "fraction",
+    "refit head": "fraction",
+}
+_SMALL_CODECS = ("int4", "int2")
+_CODEC_COLUMNS: dict[str, Unit] = {
+    "method": "text",
+    "K": "text",
+    "codec": "text",
+    "up in all": "bytes",
+    "down in all": "bytes",
     "private head": "fraction",
     "refit head": "fraction",
 }
@@ -94,7 +106,10 @@ def measure_communication(
         reached,
         ["bytes"],
     )
-    return bench.write("communication", "Communication", [cost_table, target_table, _kernel(bench)])
+    tables = [cost_table, target_table, _kernel(bench)]
+    if open_methods := [method for method in methods if method in OPEN_METHODS]:
+        tables.append(_codecs(bench, open_methods))
+    return bench.write("communication", "Communication", tables)
 
 
 def _score(result: VerticalResult, head: str) -> float:
@@ -155,6 +170,22 @@ def _cheapest(runs: Sequence[VerticalResult], head: str, target: float, link: Li
         return [*_name(best), head, _epochs(best), _score(best, head), "not reached", None]
     best = min(good, key=_total)
     return [*_name(best), head, _epochs(best), _score(best, head), _total(best), link.seconds(best)]
+
+
+def _codecs(bench: BenchRunner, methods: Sequence[str]) -> BenchTable:
+    rows: list[list[Value]] = []
+    for method, codec in itertools.product(methods, _SMALL_CODECS):
+        result = bench.run({"method": method, "train.codec": codec, "network.transport": "memory"})
+        server, scores = result.parties[SERVER], (_score(result, head) for head in _HEADS)
+        rows.append([*_name(result), codec, server.bytes_received, server.bytes_sent, *scores])
+    return BenchTable.build(
+        "Every method under the same small codecs",
+        "Runs of the default length. These codecs also round the replies of a method that sends "
+        "a gradient for each row.",
+        _CODEC_COLUMNS,
+        rows,
+        ["up in all", "down in all"],
+    )
 
 
 def _kernel(bench: BenchRunner) -> BenchTable:

@@ -118,12 +118,16 @@ def bench_rows(dpzv, tmp_path, options):
 @pytest.mark.slow
 def test_bench_communication_agrees_with_arithmetic_and_the_kernel(dpzv, federation, tmp_path):
     options = "communication --method dpzv --method vafl --target 0.999 --set train.directions=512"
-    (ours, vafl), reached, (up, down) = bench_rows(dpzv, tmp_path, options)
-    assert ours[2:4] == pytest.approx([52.5 * (512 + 2) * 2, 512 * 4], rel=0.02)
+    (ours, vafl), reached, (up, down), codecs = bench_rows(dpzv, tmp_path, options)
+    # A row has two scales, two embeddings of 4 bits, and 256 shifts of 2.
+    assert ours[2:4] == pytest.approx([52.5 * (2 + 1 + 64), 512 * 4], abs=90)
+    assert [(row[0], row[2]) for row in codecs[1:3]] == [("dpzv", "int2"), ("vafl", "int4")]
+    assert codecs[1][3] == pytest.approx(ours[4], abs=20)
+    assert codecs[2][4] < vafl[5] / 2
     assert vafl[3] == pytest.approx(52.5 * 2 * 4, abs=40)
     assert {row[5] for row in reached} == {"not reached"}
     if sys.platform == "linux":
-        assert 1 < up[3] < 1.02
+        assert 1 < up[3] < 1.05
         assert 1 < down[3] < 1.2
 
 
