@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dpzv.config import Config
 from dpzv.data.split import Counts
 from dpzv.models.task import Task
-from dpzv.privacy import accounting
 from dpzv.privacy.plan import Noise
 from dpzv.privacy.schedule import Schedule
 from dpzv.transport.messages import Message, Refusal
@@ -56,7 +55,7 @@ def derive_plan(
     local: bool = False,
 ) -> OpenServerSpec:
     """Nothing here sees a label or a feature. `local` says that all parties share this machine."""
-    signal = counts.train * accounting.gaussian_mu(config.privacy.epsilon, config.privacy.delta)
+    signal = counts.train * _gaussian_mu(config.privacy.epsilon, config.privacy.delta)
     name, reason = _choose_method(config, offers, signal)
     method = method_class(name)
     method.require_task(task)
@@ -101,6 +100,15 @@ def derive_plan(
     )
     require_server_memory(config, spec, local)
     return spec
+
+
+def _gaussian_mu(epsilon: float, delta: float) -> float:
+    """A plan without noise loads no accountant, which a measured client's memory would count."""
+    if math.isinf(epsilon):
+        return math.inf
+    from dpzv.privacy import accounting
+
+    return accounting.gaussian_mu(epsilon, delta)
 
 
 def _choose_method(
