@@ -41,5 +41,5 @@ $(BIN)/pip:
 # openmined.psi has no wheel for some platforms, and no marker can tell an old glibc. Its tests
 # are skipped there.
 .venv/.extras: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[flower,psi,text,dev]' || $(BIN)/pip install -e '.[flower,text,dev]'
+	$(BIN)/pip install -e '.[flower,psi,serve,text,dev]' || $(BIN)/pip install -e '.[flower,serve,text,dev]'
 	touch .venv/.base $@

@@ -247,6 +247,15 @@ class Network(Section):
     on_lost: Literal["stop", "continue"] = "stop"
 
 
+class Serve(Section):
+    """The last key is a client's, and the others are the server's."""
+
+    deadline: Annotated[float, Field(gt=0, le=60), FREE] = 0.5
+    max_rows: Annotated[int, Field(gt=0, le=4096), FREE] = 1000
+    max_body_bytes: Annotated[int, Field(gt=0, le=2**26), FREE] = 2**20
+    max_ids_per_day: Annotated[int | None, Field(ge=0, lt=2**63), FREE] = None
+
+
 class Column(Section):
     """What the config states about a column. With a range or categories, nothing is fitted."""
 
@@ -333,6 +342,7 @@ class Config(Section):
     head: Head = Head()
     data: Data = Data()
     network: Network = Network()
+    serve: Serve = Serve()
     server: Server = Server()
     clients: dict[str, Client] = Field(default_factory=dict)
 

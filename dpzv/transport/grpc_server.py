@@ -43,7 +43,8 @@ class GrpcServer:
     """Hold `lock` to touch the service from outside, and notify it after a change.
 
     An error in the service lands in `failure`. Its text may depend on labels, so clients never
-    see it: they are told what the owner passes to `stop`.
+    see it: they are told what the owner passes to `stop`. `on_close` is called under the lock
+    when a client's stream has ended, before another can take its name.
     """
 
     def __init__(
@@ -53,11 +54,13 @@ class GrpcServer:
         traffic: Traffic,
         address: Address,
         identity: Identity | None,
+        on_close: Callable[[str], None] | None = None,
     ) -> None:
         self.lock = threading.Condition(threading.Lock())
         self.failure: BaseException | None = None
         self._service = service
         self._traffic = traffic
+        self._on_close = on_close
         self._secure = identity is not None
         self._busy_seconds = 0.0
         self._stopped_clock: float | None = None
@@ -150,6 +153,9 @@ class GrpcServer:
         finally:
             if kind not in (None, BYE) and not self._stopping.is_set():
                 log.info("the link to client %r ended before its work did", client)
+            if self._on_close is not None:
+                with self.lock:
+                    self._on_close(client)
             with self._pending.changed:
                 self._live.discard(client)
                 self._pending.changed.notify_all()

@@ -19,7 +19,7 @@ PROTOCOL_VERSION = 1
 HELLO, BLIND, IDS, ROWS, OFFER = "hello", "blind", "ids", "rows", "offer"
 FILL, STEP, EVALUATE, HOLDOUT, FINAL = "fill", "step", "evaluate", "holdout", "final"
 LABELS, TARGETS, PROGRESS, SUMS, SCORES = "labels", "targets", "progress", "sums", "scores"
-PREDICT, BYE = "predict", "bye"
+PREDICT, SERVE, BYE = "predict", "serve", "bye"
 
 # Which of a party's byte counts each kind of message belongs to. The rest are "setup".
 PURPOSES = dict.fromkeys(

@@ -25,7 +25,7 @@ from dpzv.transport.messages import (
 )
 from dpzv.vertical.matching import Matching
 
-Purpose = Literal["train", "check", "predict"]
+Purpose = Literal["train", "check", "predict", "serve"]
 
 
 class Hello(Record):
@@ -61,7 +61,7 @@ def admit(
     if hello.purpose != purpose:
         raise Refusal(
             f"the server was started to {purpose} and the client to {hello.purpose}. Give both "
-            "the same one of --check and --predict, or neither."
+            "the same one of --check, --predict and --serve, or none."
         )
     if difference := first_difference(settings, hello.settings):
         key, ours, theirs = difference

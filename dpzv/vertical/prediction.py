@@ -105,8 +105,12 @@ class FinishedClient:
         self._rows.encode(self.manifest.preprocessing, self._rows.locate(table.keys[:1]))
 
     def compute(self, keys: list[str]) -> Tensor:
+        return self.compute_with_features(keys)[0]
+
+    def compute_with_features(self, keys: list[str]) -> tuple[Tensor, Matrix]:
         with explaining_memory(f"client {self.name!r}"):
-            return self._predictor.compute(_encode(self._rows, self.manifest.preprocessing, keys))
+            features = _encode(self._rows, self.manifest.preprocessing, keys)
+            return self._predictor.compute(features), features
 
     def release(self, computed: Tensor) -> Tensor:
         """What the server may see. It may spend a round of prediction."""

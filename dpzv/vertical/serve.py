@@ -31,9 +31,10 @@ def listening(
     traffic: Traffic,
     address: Address,
     identity: Identity | None,
+    on_close: Callable[[str], None] | None = None,
 ) -> Iterator[GrpcServer]:
     """On a failure, clients hear public facts or a fixed text, never the error's own."""
-    grpc_server, reason = GrpcServer(service, clients, traffic, address, identity), None
+    grpc_server, reason = GrpcServer(service, clients, traffic, address, identity, on_close), None
     try:
         mode = f"with mutual TLS, as {identity.names}" if identity else "WITHOUT encryption"
         log.info("listening on %s %s, for %s", grpc_server.address, mode, ", ".join(clients))

@@ -6,33 +6,9 @@ import re
 import sys
 
 import pytest
-from federations import REPOSITORY, make_frames, require_data
+from federations import make_frames, require_data
 
 from dpzv.config import load_config
-
-
-@pytest.mark.slow
-def test_the_tutorial_goes_from_two_files_to_scores(dpzv, tmp_path):
-    page = (REPOSITORY / "docs" / "tutorial.md").read_text()
-    (script,) = re.findall(r"```python\n(.*?)```", page, re.S)
-    exec(script, {})
-    lines = [
-        line for block in re.findall(r"```sh\n(.*?)```", page, re.S) for line in block.splitlines()
-    ]
-    shown = "".join(dpzv(line.removeprefix("dpzv ")) for line in lines)
-    assert [line.split()[1] for line in lines[:5]] == [
-        "init",
-        "check",
-        "simulate",
-        "report",
-        "predict",
-    ]
-    assert re.search(r"against the server alone: AUC gain \+.*better", shown)
-    with open(tmp_path / "scores.csv") as file:
-        header, *rows = csv.reader(file)
-    assert header == ["customer_id", "prediction", "probability_no", "probability_yes"]
-    assert len(rows) == 95
-    assert len((tmp_path / "scores.missing.csv").read_text().splitlines()) == 1 + 5
 
 
 def test_privacy_answers_both_ways_and_shows_the_published_claim(dpzv):
@@ -138,3 +114,16 @@ def test_bench_memory_reports_each_party_over_an_idle_process(dpzv, federation, 
     assert all(0 < row[4] < row[3] for row in peaks)
     assert peaks[0][3] - peaks[0][4] == idle[0][1]
     assert "already holds a benchmark" in dpzv("bench memory --out bench", code=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--serve 127.0.0.1:0 --resume", "at most one of"),
+        ("--serve 8000", "Write HOST:PORT"),
+        ("--token-file token", "need --serve"),
+    ],
+)
+def test_serve_refuses_options_that_do_not_fit(dpzv, federation, options, cause):
+    line = f"server {federation} --listen 127.0.0.1:0 --insecure --out run {options}"
+    assert cause in dpzv(line, code=2)

@@ -1,0 +1,1 @@
+"""A finished run's parties, kept standing to score rows over HTTP. See docs/serving.md."""
