@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn import metrics
 
 Scores = NDArray[np.float64]  # [rows, classes] probabilities, or [rows, 1] values
 Labels = NDArray[Any]
@@ -28,7 +29,7 @@ def measure(scores: Scores, labels: Labels, weights: Weights = None) -> dict[str
 
 
 def track(scores: Scores, labels: Labels) -> dict[str, float | None]:
-    """The RMSE, or the accuracy and any AUC: all that a running loop shows."""
+    """The RMSE, or the accuracy and any AUC: for loops, in which scikit-learn's checks are slow."""
     if not len(labels):
         return {}
     names = ["accuracy", "auc"] if scores.shape[1] == 2 else [headline(scores.shape[1])]
@@ -99,13 +100,12 @@ def _calibration_bins(
 def _regression(scores: Scores, labels: Labels, weights: NDArray[np.float64]) -> dict[str, float]:
     if not np.isfinite(scores).all():
         return dict.fromkeys(("rmse", "mae", "r2"), math.nan)
-    errors = scores[:, 0] - labels
-    square = np.average(np.square(errors), weights=weights)
-    spread = np.average(np.square(labels - np.average(labels, weights=weights)), weights=weights)
     return {
-        "rmse": math.sqrt(square),
-        "mae": np.average(np.abs(errors), weights=weights),
-        "r2": 1 - square / spread if np.ptp(labels) and spread else math.nan,
+        "rmse": metrics.root_mean_squared_error(labels, scores[:, 0], sample_weight=weights),
+        "mae": metrics.mean_absolute_error(labels, scores[:, 0], sample_weight=weights),
+        "r2": metrics.r2_score(labels, scores[:, 0], sample_weight=weights)
+        if np.ptp(labels)
+        else math.nan,
     }
 
 
@@ -115,7 +115,7 @@ def _classification(
     classes, present = scores.shape[1], np.unique(labels)
     bins = _calibration_bins(scores, labels, weights)
     figures = {
-        "accuracy": _accuracy(scores, labels)(weights),
+        "accuracy": metrics.accuracy_score(labels, scores.argmax(1), sample_weight=weights),
         "log_loss": math.nan,
         "calibration_error": sum(
             share * abs(row["predicted"] - row["observed"]) for row, share in bins
@@ -125,26 +125,19 @@ def _classification(
     }
     if not np.isfinite(scores).all():  # a model that diverged
         return figures
-    chances = np.maximum(scores[np.arange(len(labels)), labels], _LEAST_CHANCE)
-    figures["log_loss"] = -np.average(np.log(chances), weights=weights)
+    floored = np.maximum(scores, _LEAST_CHANCE)
+    figures["log_loss"] = metrics.log_loss(
+        labels, floored, sample_weight=weights, labels=np.arange(classes)
+    )
     if classes == len(present) == 2:
-        figures["auc"] = _auc(scores, labels)(weights)
+        figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1], sample_weight=weights)
     if len(positives := present[present == 1] if classes == 2 else present):
         each = [
-            _average_precision(scores[:, c], weights * (labels == c), weights) for c in positives
+            metrics.average_precision_score(labels == c, scores[:, c], sample_weight=weights)
+            for c in positives
         ]
         figures["pr_auc"] = np.mean(each)
     return figures
-
-
-def _average_precision(
-    scores: Scores, positive: NDArray[np.float64], weights: NDArray[np.float64]
-) -> float:
-    """The mean, under the weights `positive`, of the precision of the rows that score no lower."""
-    ranks = np.unique(-scores, return_inverse=True)[1]
-    hits, rows = np.bincount(ranks, positive), np.bincount(ranks, weights).cumsum()
-    found = hits > 0
-    return float(hits[found] @ (hits.cumsum()[found] / rows[found]) / (hits.sum() or math.nan))
 
 
 def _number(value: Any) -> float | None:
