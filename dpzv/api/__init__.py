@@ -1,18 +1,23 @@
 """The Python API. It imports nothing heavy until it is called."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from dpzv.api.experiments import Location
+from dpzv.errors import InputError
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
-    from torch import nn
+    from datasets import Dataset
+    from numpy.typing import NDArray
+    from pandas import DataFrame, Series
+    from torch import Tensor, nn
 
+    from dpzv.api.sources import Source
     from dpzv.config import Config
     from dpzv.vertical.inputs import InMemoryInputs
 
-Table: TypeAlias = "DataFrame | Location"
+Table: TypeAlias = "DataFrame | Series | NDArray[Any] | Tensor | Dataset | Location"
 IdColumns: TypeAlias = Hashable | Sequence[Hashable] | Mapping[str, Hashable | Sequence[Hashable]]
 Module: TypeAlias = "nn.Module | Callable[[int, int], nn.Module]"
 
@@ -37,7 +42,7 @@ def simulate(
 
 
 def train(
-    server: Table,
+    server: "Table | Sequence[Any]",
     clients: Mapping[str, Table],
     *,
     label: Hashable,
@@ -50,7 +55,9 @@ def train(
 ) -> dict[str, Any]:
     """Train on the parties' tables in this process, and return the contents of `result.json`.
 
-    `id` names the ID column or columns, for all parties or in a mapping by party.
+    `id` names the ID column or columns, for all parties or in a mapping by party. Rows without
+    any, as in arrays, are aligned by position, and `id=None` asks for that. `server` may be a
+    vector of labels, to which `label` then gives a name.
     `modules` maps a client's name to its encoder, and "server" to the head. Each is a module,
     which is copied, or a function from (inputs, outputs) to one.
     """
@@ -66,7 +73,7 @@ def train(
 
 
 def check(
-    server: Table,
+    server: "Table | Sequence[Any]",
     clients: Mapping[str, Table],
     *,
     label: Hashable,
@@ -102,28 +109,34 @@ def predict(
     from pandas import DataFrame
 
     from dpzv import storage
-    from dpzv.api import arguments
+    from dpzv.api import arguments, sources
     from dpzv.config import SERVER
     from dpzv.runs.directory import RUN_FILE, stored_config
     from dpzv.vertical.caller_types import with_caller_types
-    from dpzv.vertical.inputs import InMemoryInputs
     from dpzv.vertical.prediction import Options, predict_locally
 
     folder = arguments.path(run, "run", "run")
-    supplied = InMemoryInputs(arguments.tables(tables, "tables"), arguments.modules(modules))
+    given, own = sources.read_all(tables, "tables"), arguments.modules(modules)
     config = stored_config(folder, arguments.settings(settings))
+    ids = {party: config.party(party).id_columns for party in given}
+    _require_trained_widths(config, folder, given)
+    unnumbered = not any(source.has(ids[party]) for party, source in given.items())
+    positional = unnumbered and config.server.id == sources.POSITION
+    if positional := positional or sources.by_position(given, ids):
+        given = sources.numbered(given, ids)
+    supplied = _supply(given, ids, own)
     choices = arguments.plain(head, "head"), arguments.plain(missing, "missing")
     scored = predict_locally(config, folder, Options(*choices, bool(explain)), supplied)
     frame = DataFrame(scored.columns)
     frame.attrs["missing"] = scored.missing
     if not keep_types:
-        return frame
+        return frame.astype(dict.fromkeys(config.server.id_columns, int)) if positional else frame
     record = storage.read_checked_json(folder / SERVER / RUN_FILE)
     return with_caller_types(frame, scored.missing_ids, config, supplied.tables, record)
 
 
 def _describe(
-    server: Table,
+    server: "Table | Sequence[Any]",
     clients: Mapping[str, Table],
     label: Hashable,
     id_columns: IdColumns,
@@ -131,19 +144,85 @@ def _describe(
     settings: Mapping[str, Any] | None,
     modules: Mapping[str, Module] | None,
 ) -> tuple["Config", "InMemoryInputs"]:
-    from dpzv.api import arguments
+    from dpzv.api import arguments, sources
     from dpzv.config import SERVER, build_config
-    from dpzv.vertical.inputs import InMemoryInputs
 
-    partners = arguments.tables(clients, "clients")
-    tables = {SERVER: arguments.table(server, "server"), **partners}
-    ids, own = arguments.id_columns(id_columns, tables), arguments.modules(modules)
-    arguments.require_parties(own, tables, "modules")
+    partners = sources.read_all(clients, "clients")
+    labels, label = sources.read_server(server, arguments.plain(label, SERVER, "label"))
+    given, own = {SERVER: labels, **partners}, arguments.modules(modules)
+    arguments.require_parties(own, given, "modules")
+    overrides = arguments.settings(settings)
+    ids = _stated_ids(id_columns, given, overrides)
+    if ids is None or sources.by_position(given, ids):
+        if ids is not None:
+            _require_unstated(ids)
+            sources.require_no_shared_column(given)
+        ids = {party: [sources.POSITION] for party in given}
+        given = sources.numbered(given, ids)
+    supplied = _supply(given, ids, own)
+    sections: dict[str, dict[str, Any]] = {party: {"id": ids[party]} for party in given}
+    for party, pixels in supplied.images.items():
+        sections[party]["image_shape"] = list(pixels.shape[1:])
     tree = {
         "privacy": {"epsilon": arguments.plain(epsilon, "epsilon")},
         "network": {"transport": "memory"},
-        SERVER: {"id": ids[SERVER], "label": arguments.plain(label, SERVER, "label")},
-        "clients": {name: {"id": ids[name]} for name in partners},
+        SERVER: sections[SERVER] | {"label": label},
+        "clients": {name: sections[name] for name in partners},
     }
-    config = build_config(tree, arguments.settings(settings), "the arguments")
-    return config, InMemoryInputs(tables, own)
+    return build_config(tree, overrides, "the arguments"), supplied
+
+
+def _stated_ids(
+    id_columns: IdColumns, given: Mapping[str, "Source"], settings: Mapping[str, Any]
+) -> dict[str, list[str]] | None:
+    """Each party's ID columns, which `settings` may name too."""
+    from dpzv.api import arguments
+    from dpzv.config import SERVER
+    from dpzv.config.loading import flatten
+
+    if id_columns is None:
+        return None
+    ids = arguments.id_columns(id_columns, {party: each.table for party, each in given.items()})
+    flat, found = flatten(settings), {}
+    for party, usual in ids.items():
+        names = flat.get(f"{party}.id" if party == SERVER else f"clients.{party}.id") or usual
+        found[party] = names if isinstance(names, list) else [names]
+    return found
+
+
+def _require_unstated(ids: Mapping[str, Sequence[str]]) -> None:
+    for party, names in ids.items():
+        if list(names) != ["id"]:
+            raise InputError(
+                f"party {party!r} has no ID column {' or '.join(map(repr, names))}. Leave `id` out "
+                "to align the rows by position."
+            )
+
+
+def _supply(
+    given: Mapping[str, "Source"], ids: Mapping[str, Sequence[str]], modules: Mapping[str, Module]
+) -> "InMemoryInputs":
+    from dpzv.api import sources
+    from dpzv.vertical.inputs import InMemoryInputs
+
+    tables = {party: source.table for party, source in given.items()}
+    return InMemoryInputs(tables, modules, sources.images_of(given, ids))
+
+
+def _require_trained_widths(config: "Config", run: Path, given: Mapping[str, "Source"]) -> None:
+    from dpzv.api import sources
+    from dpzv.config import SERVER
+    from dpzv.runs.directory import PartyFiles
+    from dpzv.vertical.client import read_manifest
+    from dpzv.vertical.spec import Alignment
+
+    for party in given.keys() & {SERVER, *config.client_names}:
+        section = config.party(party)
+        if given[party].given_as != "array" or section.use is not None:
+            continue
+        record = PartyFiles(run, party).read_record()
+        stored = Alignment(**record["alignment"]) if party == SERVER else read_manifest(record)
+        apart = [getattr(section, key, None) for key in ("label", "weight", "split_by")]
+        known = [*section.id_columns, *section.drop, *(getattr(section, "text", None) or ())]
+        known += [*filter(None, apart), *(code.name for code in stored.preprocessing.columns)]
+        sources.require_known_columns(party, given[party], known)

@@ -26,23 +26,11 @@ def path(value: Any, argument: str, example: str) -> Path:
     return Path(text)
 
 
-def tables(value: Any, argument: str) -> dict[str, Any]:
+def by_party(value: Any, argument: str) -> dict[str, Any]:
     example = f'{argument}={{"bank": bank, "telecom": "telecom.csv"}}'
     if not isinstance(value, Mapping):
         raise _wrong(argument, "a mapping from each party's name to its table", example, value)
-    named = _by_text(value, argument)
-    return {party: table(each, f"{argument}[{party!r}]") for party, each in named.items()}
-
-
-def table(value: Any, argument: str) -> Any:
-    from pandas import DataFrame
-
-    if isinstance(value, str | bytes | os.PathLike):
-        return path(value, argument, "table.csv")
-    if not isinstance(value, DataFrame):
-        example = 'pandas.DataFrame({"id": ..., "age": ...})'
-        raise _wrong(argument, "a pandas DataFrame with an ID column, or a path", example, value)
-    return value
+    return _by_text(value, argument)
 
 
 def modules(value: Any) -> dict[str, Any]:
@@ -130,7 +118,7 @@ def plain(value: Any, *key: str) -> Any:
     if own == "label" or (own == "id" and not several):
         return column(value, own)
     if own in _COLUMN_LISTS or own == "id":
-        return [_name(name) for name in (_items(value, key) if several else [value])]
+        return [column_name(name) for name in (_items(value, key) if several else [value])]
     if several and key[-1] in ("classes", "categories"):
         # These are names, and a float32 0.1 is "0.1" only through its own shortest text.
         items = _items(value, key)
@@ -176,14 +164,14 @@ def _text(value: Any) -> str:
     return str(value.value if isinstance(value, Enum) else value)
 
 
-def _name(label: Any) -> str:
+def column_name(label: Any) -> str:
     return " ".join(map(_text, label)) if isinstance(label, tuple) else _text(label)
 
 
 def _by_text(mapping: Any, argument: str) -> dict[str, Any]:
     named: dict[str, Any] = {}
     for key, value in mapping.items():
-        if (name := _name(key)) in named:
+        if (name := column_name(key)) in named:
             raise InputError(f"{argument} has two keys that read {name!r}. Keep one.")
         named[name] = value
     return named

@@ -325,6 +325,7 @@ class Server(Party):
 
 class Client(Party, Backbone):
     text: Columns | None = None
+    image_shape: Annotated[list[Count], Field(min_length=3, max_length=3)] | None = None
     embedding_dim: Width | None = None
     encoder: Encoder | None = None
     delay: Annotated[float, Field(ge=0, le=3600), FREE] = 0.0
@@ -384,7 +385,8 @@ class Config(Section):
     def holds(self, client: str) -> Literal["images", "text", "table"]:
         if self.data.dataset:
             return "text" if isinstance(DATASETS[self.data.dataset], Texts) else "images"
-        return "text" if client in self.clients and self.clients[client].text else "table"
+        section = self.clients.get(client, Client())
+        return "images" if section.image_shape else "text" if section.text else "table"
 
     @property
     def has_backbone(self) -> bool:
@@ -409,11 +411,13 @@ class Config(Section):
                 "server.threshold has a target, which is met on validation rows, but "
                 "data.validation_fraction is 0"
             )
+        has_images = any(section.image_shape for section in self.clients.values())
+        wavelets_unused = self.model.features != "pixels" and not has_images
         if self.data.dataset:
             self._check_dataset(self.data.dataset)
         elif not self.clients and not self.server.label:
             raise ValueError("name a data.dataset, or give [server] and [clients.NAME] sections")
-        elif self.model.features != "pixels" or self.data.root or self.data.clients:
+        elif wavelets_unused or self.data.root or self.data.clients:
             raise ValueError("model.features, data.root and data.clients need a data.dataset")
         elif self.data.hub or self.data.text or self.data.side or self.data.cut:
             raise ValueError("data.hub, data.text, data.side and data.cut need a data.dataset")
@@ -432,7 +436,8 @@ class Config(Section):
         """A server's config names its partners, and need not say what they hold."""
         if self.data.dataset:
             return list(self.client_names)
-        return sorted(name for name, own in self.clients.items() if own.data or own.text)
+        sections = self.clients.items()
+        return sorted(name for name, own in sections if own.data or own.text or own.image_shape)
 
     def _check_sealed(self) -> None:
         if self.sealed.labels is None:

@@ -12,6 +12,7 @@ from dpzv.config.backbones import BACKBONES
 from dpzv.config.schema import Threshold
 from dpzv.data import encoding
 from dpzv.data.dataset import Labels, PartyDataset
+from dpzv.data.images.dataset import ImageDataset
 from dpzv.errors import InputError
 from dpzv.models.custom import ModuleSource
 from dpzv.models.task import Task
@@ -32,6 +33,8 @@ class InMemoryInputs:
 
     tables: Mapping[str, Any] = field(default_factory=dict)
     modules: Mapping[str, ModuleSource] = field(default_factory=dict)
+    # [rows, channels, height, width], in the order of the party's table, which has their IDs
+    images: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
 
     def encoder(self, config: Config, client: str) -> ModuleSource:
         """What follows a backbone, if the config names one."""
@@ -47,20 +50,46 @@ def open_client(
 ) -> PartyDataset:
     """`dry` spares a backbone the pass over all rows, where only their shape matters."""
     if config.data.dataset is None:
-        return with_text(config, _open_table(config, name, supplied, label=None), dry)
+        return with_samples(config, _open_table(config, name, supplied, label=None), supplied, dry)
     if config.client(name).encoder in BACKBONES:
         return backbones.with_backbone(config, backbones.dataset_samples(config, name), dry)
     return datasets.open_images(config, name)
 
 
-def with_text(config: Config, table: "TableDataset", dry: bool = False) -> PartyDataset:
-    """A client's table, with the backbone that reads its text if it has any."""
+def with_samples(
+    config: Config, table: "TableDataset", supplied: InMemoryInputs, dry: bool = False
+) -> PartyDataset:
+    """A client's table, or its images, with the backbone that reads any text or images."""
+    if config.holds(table.party) == "images" or table.party in supplied.images:
+        return _with_images(config, table, supplied.images.get(table.party), dry)
     if config.client(table.party).encoder not in BACKBONES:
         return table
     if config.holds(table.party) != "text":
         section = config.section_name(table.party)
         raise InputError(f"{section} has a backbone, but no text. Set {section}.text.")
     return backbones.with_backbone(config, backbones.table_samples(config, table), dry)
+
+
+def _with_images(
+    config: Config, table: "TableDataset", pixels: NDArray[np.uint8] | None, dry: bool
+) -> PartyDataset:
+    name, section, model = table.party, config.client(table.party), config.model
+    if pixels is None or list(pixels.shape[1:]) != section.image_shape:
+        needed, given = (
+            f"images of the shape {list(shape)}" if shape else "a table"
+            for shape in (section.image_shape, None if pixels is None else pixels.shape[1:])
+        )
+        hint = " Images are given in Python, as an array." * (pixels is None)
+        raise InputError(f"client {name!r} needs {needed}, but was given {given}.{hint}")
+    if len(pixels) != len(table.keys):
+        raise InputError(f"client {name!r} has {len(pixels):,} images and {len(table.keys):,} IDs")
+    if section.encoder in BACKBONES:
+        return backbones.with_backbone(config, backbones.Samples(name, table.keys, pixels), dry)
+    rows, channels, _, width = pixels.shape
+    side = width if model.features == "wavelets" else None
+    dataset = ImageDataset(name, pixels.reshape(rows, -1), 0, side, model.components, channels)
+    dataset.keys = table.keys
+    return dataset
 
 
 def open_server(config: Config, supplied: InMemoryInputs) -> tuple[PartyDataset, Labels, Task]:

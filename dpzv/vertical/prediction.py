@@ -28,7 +28,7 @@ from dpzv.runs.outputs import ScoreFiles
 from dpzv.runs.progress import ignore
 from dpzv.vertical.client import read_manifest, require_same_run
 from dpzv.vertical.explanation import column_inputs, contributions
-from dpzv.vertical.inputs import InMemoryInputs, with_text
+from dpzv.vertical.inputs import InMemoryInputs, with_samples
 from dpzv.vertical.matching import examples
 from dpzv.vertical.protocol import ENCODER_FILE, HEAD_FILE, REFIT_FILE, client_side, server_side
 from dpzv.vertical.refitting import Model, RefitModels, blank_uploads, client_inputs, read_refit
@@ -98,7 +98,7 @@ class FinishedClient:
                 f"method is of the {config.protocol} one. Use the config of that run."
             )
         _require_module(name, record["own_module"], supplied.encoder(config, name))
-        self._rows = with_text(config, table)
+        self._rows = with_samples(config, table, supplied)
         side = client_side(protocol)(config, self._rows, supplied, False, ignore)
         self._predictor = side.predictor(record, self.files, stack)
         # A column that cannot be read must show before any party has spent a round.

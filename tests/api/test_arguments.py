@@ -72,8 +72,8 @@ def test_a_setting_gives_the_config_that_its_toml_form_does(given, written):
     [
         ({"clients": [pd.DataFrame()]}, 'clients={"bank": bank'),
         ({"clients": pd.DataFrame({"id": [1]})}, 'clients={"bank": bank'),
-        ({"clients": {"bank": np.zeros((2, 2))}}, r"clients\['bank'\] must be a pandas DataFrame"),
-        ({"server": pd.Series([1])}, "server must be a pandas DataFrame"),
+        ({"clients": {"bank": {"x": [1]}}}, r"clients\['bank'\] must be a DataFrame"),
+        ({"server": 3}, "server must be a DataFrame"),
         ({"label": pd.Series([0, 1])}, "label must be the name of a column"),
         ({"label": ["y"]}, "label must be the name of a column"),
         ({"id": pd.Series([0, 1])}, "id must be the name of a column"),
