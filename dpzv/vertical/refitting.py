@@ -262,8 +262,10 @@ class RefitModels:
 
     def _threshold(self, outputs: Function) -> float | None:
         rule, task = self._rule, self._spec.task
-        if rule is None or rule.probability is not None:
-            return rule and rule.probability
+        if rule is None:
+            return None
+        if rule.probability is not None:  # it needs no rows, which a run may not have stored
+            return rule.probability
         validation = self._rows.validation
         return choose_threshold(rule, validation.scores(outputs, task), validation)
 

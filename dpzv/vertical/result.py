@@ -118,14 +118,14 @@ def _decision(
     parts: Mapping[str, Sample],
     scores: Mapping[str, metrics.Scores],
 ) -> results.Decision:
-    threshold = rule and choose_threshold(rule, scores["validation"], parts["validation"])
+    threshold = choose_threshold(rule, scores["validation"], parts["validation"]) if rule else None
     counted = {
         name: confusion(decide(scores[name], threshold), *part.truth) if len(part) else None
         for name, part in parts.items()
     }
     ((name, target),) = rule.model_dump(exclude_none=True).items() if rule else [("default", None)]
     met = None
-    if name in ("precision", "recall"):
+    if target is not None and name != "probability":
         met = ((counted["validation"] or {}).get(name) or 0) >= target - 1e-9
     return results.Decision.model_validate(
         {
@@ -144,7 +144,9 @@ def decision_notices(decision: results.Decision | None) -> list[str]:
         return []
     notices, seen, positive = [], decision.validation or decision.test, quote(decision.positive)
     positives = seen.true_positives + seen.false_negatives if seen else 0
-    if decision.met is False:
+    if decision.met is False and seen and not positives:
+        notices.append(f"no validation row has the class {positive}, so the threshold is 0.5")
+    elif decision.met is False:
         notices.append(
             f"no threshold gives a {decision.rule} of {decision.target:g} for {positive} on the "
             f"validation rows, so it is {decision.threshold:.3g}"

@@ -213,6 +213,16 @@ def test_bad_input_is_named_before_anything_is_spent(change, settings, message):
         dpzv.check(server.assign(**change), clients, label="y", settings=SEALED | ALL | settings)
 
 
+def test_a_target_that_cannot_be_met_gets_a_notice(tmp_path):
+    server, clients = tables(100)
+    server["y"] = np.where(server.day.rank() <= 20, "yes", "no")
+    settings = ALL | {"method": "frozen", "server.threshold": {"recall": 0.8}}
+    with Rig(tmp_path, settings, (server, clients)) as rig:
+        result = rig.talk().finish()
+    assert (result["decision"]["threshold"], result["decision"]["met"]) == (0.5, False)
+    assert "no validation row has the class 'yes', so the threshold is 0.5" in result["notices"]
+
+
 def test_a_resumed_run_refuses_other_weights(reviewed):
     run, _, server, clients, _ = reviewed
     settings = SEALED | ALL | {"server.threshold": {"precision": 0.8}}
