@@ -3,14 +3,21 @@
 The names here are the whole Python API (docs/python.md). Submodules are internal.
 """
 
+from typing import TYPE_CHECKING
+
 from dpzv.api import check, predict, simulate, train
 from dpzv.api.experiments import audit, finetune, sweep, sweep_frame
 from dpzv.errors import DpzvError, InputError, RunError
+
+if TYPE_CHECKING:
+    from dpzv.api.estimators import VerticalClassifier, VerticalRegressor
 
 __all__ = [
     "DpzvError",
     "InputError",
     "RunError",
+    "VerticalClassifier",
+    "VerticalRegressor",
     "audit",
     "check",
     "finetune",
@@ -20,3 +27,16 @@ __all__ = [
     "sweep_frame",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The estimators import scikit-learn, so they load when they are first asked for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'dpzv' has no attribute {name!r}")
+    from dpzv.api import estimators
+
+    return getattr(estimators, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
