@@ -81,8 +81,8 @@ def main():
     parser.add_argument("--ridge", action="store_true", help="attack without random forests")
     arguments = parser.parse_args()
     if arguments.ridge:
-        best_r2 = attack._best_r2
-        attack._best_r2 = lambda table, known, ridges, forests=(): best_r2(table, known, ridges)
+        best_r2 = attack.best_r2
+        attack.best_r2 = lambda table, known, ridges, forests=(): best_r2(table, known, ridges)
     logging.disable(logging.WARNING)
     for case in arguments.cases:
         say(case)

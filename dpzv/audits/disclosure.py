@@ -26,23 +26,23 @@ from dpzv.transport.messages import SCORES, Message
 from dpzv.vertical.sealed.spec import SealedServerSpec
 
 _KNOWN_ROWS = (50, 1000)
-_SCORED_ROWS = 3000
+SCORED_ROWS = 3000
 _DRAWN_ROWS = 200  # fewer known rows are drawn several times, up to this many in all
 _TREES, _LEAF_ROWS = 50, 5
 _WHOLE = "all features"  # the one "column" of images and of a backbone's outputs
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     values: Tensor  # [rows, features]
     columns: dict[str, slice]
 
 
-class _SealedView(NamedTuple):
+class SealedView(NamedTuple):
     """Of the first training rows, which are a random sample."""
 
     own: Tensor  # [rows, n]: the server's columns and the label
     codes: dict[str, Tensor]  # [rows, rounds × scores] from every client
-    tables: dict[str, _Table]  # the audited clients' secrets
+    tables: dict[str, Table]  # the audited clients' secrets
 
 
 def column_disclosure(
@@ -55,9 +55,9 @@ def column_disclosure(
     """The sealed run uses the real labels, since they shape the scores. The open one does not."""
     counts = spec.terms.counts
     asked = [options.known_rows] if "known_rows" in options.model_fields_set else _KNOWN_ROWS
-    rows = min(max(asked) + _SCORED_ROWS, counts.train)
+    rows = min(max(asked) + SCORED_ROWS, counts.train)
     runner.announce("features: a sealed run")
-    view = _sealed_view(runner, config, clients, rows)
+    view = sealed_view(runner, config, clients, rows)
     runner.announce("features: an open run, to compare")
     uploads: dict[str, list[Tensor]] = {}
     method = skipped = None
@@ -78,9 +78,9 @@ def column_disclosure(
     )
 
 
-def _sealed_view(
+def sealed_view(
     runner: AuditRunner, config: Config, clients: Sequence[str], rows: int
-) -> _SealedView:
+) -> SealedView:
     run: SealedRun
     with runner.open(config) as run:
         codes: dict[str, list[Tensor]] = {name: [] for name in run.clients}
@@ -94,17 +94,17 @@ def _sealed_view(
     task, aligned = run.spec.task, run.aligned
     labels = task.targets(torch.from_numpy(aligned.labels[:rows]))
     labels = functional.one_hot(labels, task.outputs) if task.classes else labels[:, None]
-    return _SealedView(
+    return SealedView(
         torch.cat([torch.from_numpy(aligned.features[:rows]), labels.float()], dim=1),
         {name: torch.cat(rounds, dim=1).float() for name, rounds in codes.items()},
         {name: _table(run, name, rows) for name in clients},
     )
 
 
-def _table(run: SealedRun, name: str, rows: int) -> _Table:
+def _table(run: SealedRun, name: str, rows: int) -> Table:
     client = run.clients[name]
     values = true_features(client, run.aligned.keys[:rows], run.client_side(name).training_rows)
-    return _Table(values, column_blocks(client) or {_WHOLE: slice(None)})
+    return Table(values, column_blocks(client) or {_WHOLE: slice(None)})
 
 
 def _open_uploads(
@@ -120,16 +120,16 @@ def _open_uploads(
 
 
 def _attack(
-    view: _SealedView, client: str, uploads: Sequence[Tensor] | None, known: int
+    view: SealedView, client: str, uploads: Sequence[Tensor] | None, known: int
 ) -> ColumnAttack:
     table, own, codes = view.tables[client], view.own, view.codes[client]
-    every_code = [_joined(own, *view.codes.values())] if len(view.codes) > 1 else []
-    alone = _best_r2(table, known, [own], forests=[own])
-    with_codes = [_joined(own, codes), *every_code]
-    sealed = _best_r2(table, known, [codes, *with_codes], forests=with_codes)
+    every_code = [joined(own, *view.codes.values())] if len(view.codes) > 1 else []
+    alone = best_r2(table, known, [own], forests=[own])
+    with_codes = [joined(own, codes), *every_code]
+    sealed = best_r2(table, known, [codes, *with_codes], forests=with_codes)
     opened = None
     if uploads is not None:  # they are nearly linear in the columns, so they need no forest
-        opened = _best_r2(table, known, [*uploads, *(_joined(own, each) for each in uploads)])
+        opened = best_r2(table, known, [*uploads, *(joined(own, each) for each in uploads)])
     # The server may always ignore what it was sent, or guess the mean.
     columns = {
         name: ColumnR2(
@@ -155,13 +155,13 @@ def _gain(by_column: Mapping[str, float]) -> Gain | None:
     return Gain(mean=fmean(by_column.values()), worst=by_column[worst], worst_column=worst)
 
 
-def _joined(*parts: Tensor) -> Tensor:
+def joined(*parts: Tensor) -> Tensor:
     """Side by side, each with the same variance in all, so that a wide one drowns no other."""
     return torch.cat([part / part.var(0).sum().sqrt().clamp(min=1e-12) for part in parts], dim=1)
 
 
-def _best_r2(
-    table: _Table, known: int, ridges: Sequence[Tensor], forests: Sequence[Tensor] = ()
+def best_r2(
+    table: Table, known: int, ridges: Sequence[Tensor], forests: Sequence[Tensor] = ()
 ) -> dict[str, float]:
     """By column, of the best model on any of these [rows, n] inputs. Constant ones are left out.
 
@@ -183,7 +183,7 @@ def _best_r2(
 
 
 def _guesses(
-    table: _Table, known: slice, scored: slice, ridges: Sequence[Tensor], forests: Sequence[Tensor]
+    table: Table, known: slice, scored: slice, ridges: Sequence[Tensor], forests: Sequence[Tensor]
 ) -> Iterator[dict[str, Tensor]]:
     """Each model's prediction of each column, for the `scored` rows."""
     given = {name: table.values[known, block] for name, block in table.columns.items()}
@@ -194,12 +194,12 @@ def _guesses(
         ):
             yield dict(zip(given, guess.split(widths, dim=1), strict=True))
     for inputs in forests:
-        yield {name: _forest(inputs[known], v, inputs[scored]) for name, v in given.items()}
+        yield {name: forest(inputs[known], v, inputs[scored]) for name, v in given.items()}
 
 
-def _forest(known: Tensor, targets: Tensor, others: Tensor) -> Tensor:
-    forest = RandomForestRegressor(
+def forest(known: Tensor, targets: Tensor, others: Tensor) -> Tensor:
+    trees = RandomForestRegressor(
         _TREES, min_samples_leaf=_LEAF_ROWS, max_features=0.5, random_state=0
     )
-    forest.fit(known.numpy(), targets.squeeze(1).numpy())
-    return torch.from_numpy(forest.predict(others.numpy())).view(len(others), -1)
+    trees.fit(known.numpy(), targets.squeeze(1).numpy())
+    return torch.from_numpy(trees.predict(others.numpy())).view(len(others), -1)

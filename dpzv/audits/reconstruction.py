@@ -54,7 +54,7 @@ def feature_leakage(
 ) -> FeatureLeakage:
     """On a sample of rows, for several K and widths, with and without upload noise."""
     rows = min(options.feature_rows, spec.terms.counts.train)
-    base, batch = _sampled(config, spec, rows)
+    base, batch = sampled(config, spec, rows)
     known = known_count(options.known_rows, rows)
     noises, notes = _upload_epsilons(config, spec, options)
     grid = list(itertools.product(noises, _widths(spec, options), _directions(spec, options)))
@@ -91,7 +91,7 @@ def feature_leakage(
     )
 
 
-def _sampled(config: Config, spec: OpenServerSpec, rows: int) -> tuple[Config, int]:
+def sampled(config: Config, spec: OpenServerSpec, rows: int) -> tuple[Config, int]:
     """The config on `rows` training rows with as many epochs, and its batch size."""
     counts, schedule = spec.terms.counts, spec.terms.plan.schedule
     batches = math.ceil(rows / max(schedule.largest_batch, _SMALLEST_BATCH))

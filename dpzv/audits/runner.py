@@ -164,9 +164,15 @@ class AuditRunner:
     """Makes the runs of one audit, one at a time. The caller holds the lock on `out`."""
 
     def __init__(
-        self, out: Path, announce: Callable[[str], None], report: Callable[[Progress], None]
+        self,
+        out: Path,
+        announce: Callable[[str], None],
+        report: Callable[[Progress], None],
+        supplied: InMemoryInputs | None = None,
     ) -> None:
+        """`supplied` may hold a table in place of the server's file."""
         self.announce = announce
+        self._supplied = supplied or InMemoryInputs()
         self._scratch = out / _SCRATCH
         self._report = report
         self._datasets: dict[str, PartyDataset] = {}
@@ -183,7 +189,7 @@ class AuditRunner:
         with ExitStack() as stack:
             stack.callback(shutil.rmtree, self._scratch, ignore_errors=True)
             run = stack.enter_context(open_run(config, self._scratch, False))
-            server = stack.enter_context(Server(config, run, InMemoryInputs(), True))
+            server = stack.enter_context(Server(config, run, self._supplied, True))
             clients = [self._client(config, name, stack) for name in config.client_names]
             yield AuditedRun(config, server, clients, made_up, self._report)
 

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 
 from dpzv import storage
 from dpzv.errors import InputError
-from dpzv.runs.audit_results import Audit, Bound, Verdict
+from dpzv.runs.audit_results import Audit, Bound, PartnerAudit, Verdict
 from dpzv.runs.directory import AUDIT_FILE, claim
 
 CAVEAT = (
@@ -98,7 +98,7 @@ def claim_directory(out: Path) -> Iterator[None]:
         yield
 
 
-def write_audit(out: Path, audit: Audit) -> None:
+def write_audit(out: Path, audit: Audit | PartnerAudit) -> None:
     """`audit.json` and its page."""
     from dpzv.report.writing import write_report
 

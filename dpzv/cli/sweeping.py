@@ -65,13 +65,20 @@ def _show_audits(done: "Sweep") -> None:
 
 def report(
     folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="A run, sweep, audit or benchmark.")
+        Path,
+        typer.Argument(
+            metavar="DIR", help="A run, a client's folder, a sweep, an audit or a benchmark."
+        ),
     ],
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: DIR/report.html.")
     ] = None,
 ) -> None:
-    """Write one self-contained HTML page. It must stay with whoever holds the labels."""
-    from dpzv.report.writing import write_report
+    """Write one self-contained HTML page. The server's stays with it, and a client has its own."""
+    from dpzv.report.writing import is_clients, write_report
 
-    say(f"Wrote {write_report(folder, out)}. No ε covers its metrics: do not pass it on.")
+    page = write_report(folder, out)
+    if is_clients(folder):
+        say(f"Wrote {page}. It describes this client's columns, and holds no metric.")
+    else:
+        say(f"Wrote {page}. No ε covers its metrics: do not pass it on.")

@@ -13,6 +13,7 @@ from dpzv.config.loading import flatten, read_toml
 from dpzv.errors import InputError
 from dpzv.report.plotting import COLOURS, GREY, MARKERS, PANEL, Plot, drawing, format_scores, png
 from dpzv.report.rendering import render
+from dpzv.report.review import review
 from dpzv.report.wording import (
     HEAD_TITLES,
     METRICS,
@@ -79,6 +80,7 @@ def vertical_page(result: VerticalResult, folder: Path) -> str:
         cost_charts=_cost_charts(result.parties),
         lags=result.staleness and _lags(result.staleness),
         rows_lost=_rows_lost(result.parties),
+        **review(result),
     )
 
 

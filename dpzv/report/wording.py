@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from dpzv.errors import InputError
-from dpzv.text import figure, size
+from dpzv.text import figure, quote, size
 
 if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
     from dpzv.runs.audit_results import Bound
@@ -36,10 +36,11 @@ class Table(NamedTuple):
 class Bars(NamedTuple):
     title: str
     entries: Sequence[tuple[str, float | None, str]]  # a label, a length and its text
+    full: float | None = None  # the length that fills a bar, if not the longest
 
     @property
     def longest(self) -> float:
-        return max((length or 0 for _, length, _ in self.entries), default=0)
+        return self.full or max((length or 0 for _, length, _ in self.entries), default=0)
 
 
 def score(value: float | None, metric: str) -> str:
@@ -111,6 +112,31 @@ def verdict(rival: "Rival") -> str:
     if rival.low is None or rival.high is None:
         return "undefined on these rows"
     return "better" if rival.low > 0 else "worse" if rival.high < 0 else "no clear gain"
+
+
+def main_gain(result: "VerticalResult") -> str | None:
+    """The refit head's, over the best that the server could do without its clients."""
+    name, rival = next(iter(rivals(result).items()), ("", None))
+    if result.comparison is None or rival is None or rival.low is None:
+        return None
+    return (
+        f"Refit head against the {name}: {METRICS[result.comparison.metric]} gain "
+        f"{rival.gain:+.4f} (95% interval {rival.low:+.4f} to {rival.high:+.4f}): {verdict(rival)}."
+    )
+
+
+def share(value: float | None) -> str:
+    return format_cell(value, "fraction")
+
+
+def at_threshold(result: "VerticalResult") -> str | None:
+    decision = result.decision
+    if decision is None or (confusion := decision.test or decision.validation) is None:
+        return None
+    return (
+        f"It predicts {quote(decision.positive)} from a probability of {decision.threshold:.3g} "
+        f"on: precision {share(confusion.precision)}, recall {share(confusion.recall)}."
+    )
 
 
 def chance(share: float) -> str:

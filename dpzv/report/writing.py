@@ -11,15 +11,17 @@ from dpzv.errors import InputError
 from dpzv.report.audit import audit_page
 from dpzv.report.bench import bench_page
 from dpzv.report.language_audit import language_audit_page
+from dpzv.report.partner_audit import partner_audit_page
 from dpzv.report.run import finetune_page, vertical_page
 from dpzv.report.sweep import sweep_page
-from dpzv.runs.audit_results import VerticalAudit
+from dpzv.runs.audit_results import PartnerAudit, VerticalAudit
 from dpzv.runs.bench_results import Benchmark
 from dpzv.runs.directory import (
     AUDIT_FILE,
     BENCH_FILE,
     REPORT_FILE,
     RESULT_FILE,
+    RUN_FILE,
     SWEEP_FILE,
     holds_run,
 )
@@ -31,6 +33,8 @@ from dpzv.text import cause
 
 def _audit_page(path: Path) -> str:
     fields = storage.read_json(path)
+    if fields.get("kind") == "partner":
+        return partner_audit_page(PartnerAudit.parse(fields, path))
     if fields.get("kind") == "finetune":
         return language_audit_page(LanguageAudit.parse(fields, path), path.parent)
     return audit_page(VerticalAudit.parse(fields, path))
@@ -41,6 +45,12 @@ def _result_page(path: Path) -> str:
     if isinstance(result, FinetuneResult):
         return finetune_page(result, path.parent)
     return vertical_page(result, path.parent)
+
+
+def _partner_page(path: Path) -> str:
+    from dpzv.report.partner import partner_page  # a client's terms need torch
+
+    return partner_page(path.parent)
 
 
 # The first of these that a directory holds is shown.
@@ -60,7 +70,7 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     if out.exists() and out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} exists and is not an HTML file, so it is not overwritten")
     try:
-        page = _PAGES[source.name](source)
+        page = _PAGES.get(source.name, _partner_page)(source)
     except (LookupError, ValueError, TypeError, ArithmeticError, UndefinedError) as error:
         # Each key has its type, but they can still contradict each other.
         raise InputError(
@@ -74,6 +84,14 @@ def write_report(folder: Path, out: Path | None = None) -> Path:
     return out
 
 
+def is_clients(folder: Path) -> bool:
+    """Whether the page of `folder` is a client's own, and so holds no metric."""
+    source = _source(folder)
+    if source.name == AUDIT_FILE:
+        return storage.read_json(source).get("kind") == "partner"
+    return source.name == RUN_FILE
+
+
 def _source(folder: Path) -> Path:
     if not folder.is_dir():
         raise InputError(f"{folder} {'is not a folder' if folder.exists() else 'does not exist'}")
@@ -82,6 +100,17 @@ def _source(folder: Path) -> Path:
             return folder / name
     if holds_run(folder, SERVER):
         raise InputError(f"the run in {folder} has not finished. Go on with it by --resume.")
+    if (folder / RUN_FILE).exists():
+        if folder.resolve().name == SERVER:
+            raise InputError(f"{folder} is the server's own folder. Name the one above it.")
+        return folder / RUN_FILE
+    records = sorted(folder.glob(f"*/{RUN_FILE}"))
+    if len(records) == 1:
+        return records[0]
+    if records:
+        names = ", ".join(str(record.parent) for record in records)
+        raise InputError(f"{folder} holds the folders of several clients. Name one: {names}")
     raise InputError(
-        f"{folder} holds no run, sweep or benchmark, and no audit: none of {', '.join(_PAGES)}"
+        f"{folder} holds no run, sweep or benchmark, and no audit: none of {', '.join(_PAGES)}, "
+        f"and no client's {RUN_FILE}"
     )

@@ -170,3 +170,31 @@ class VerticalAudit(Audit):
     sealed: Sealed | None = None
     holds_against: str | None = None
     disclosure: ColumnDisclosure | None = None
+
+
+# One client alone, before it joins
+
+
+class PartnerColumn(Document):
+    """R² of one column. Only the trials that were made are present."""
+
+    open: float | None = None  # from uploads in the clear
+    steered: float | None = None  # from a score that the server has steered towards this column
+    label_alone: float | None = None  # from the stand-in for the label
+    honest: float | None = None  # from that, and a score that was trained on it
+
+
+class PartnerAudit(Document):
+    format_version: int = storage.FORMAT_VERSION
+    kind: Literal["partner"]
+    epsilon_claimed: None  # every audit has these two keys, but this one tests no ε
+    epsilon_lower_bound: None
+    party: str
+    method: str
+    rows: int
+    known: int  # of those rows. The others are scored.
+    stand_in: str | None
+    sealed: Sealed | None = None
+    cap: int | None = None  # on the bits a row, from this client's config
+    upload_epsilon: float | None = None
+    columns: dict[str, PartnerColumn]

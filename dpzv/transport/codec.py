@@ -46,11 +46,33 @@ _INTEGERS = {torch.uint8: wire.Tensor.BYTES, torch.uint64: wire.Tensor.UINT64}
 
 
 def encode(message: Message) -> list[bytes]:
+    head = _head(message)
+    parts: list[Tensor] = []
+    for spec, tensor in zip(head.tensors, message.tensors.values(), strict=True):
+        if tensor.numel():
+            parts += _pack(tensor, spec.encoding)
+    chunks = _chunks(parts)
+    head.data = next(chunks, b"")
+    rest = (wire.Frame(data=chunk) for chunk in chunks)
+    return [head.SerializeToString(), *(frame.SerializeToString() for frame in rest)]
+
+
+def wire_size(message: Message) -> int:
+    """The bytes that `Traffic` would count for this message, without packing its tensors."""
+    head = _head(message)
+    data = sum(_size(spec.encoding, tuple(spec.shape)) for spec in head.tensors)
+    chunks = [min(FRAME_DATA, data - start) for start in range(0, data, FRAME_DATA)]
+    # Before a frame's data stand a tag of one byte, and its length at seven bits a byte.
+    framed = sum(1 + math.ceil(chunk.bit_length() / 7) + chunk for chunk in chunks)
+    return head.ByteSize() + framed + _PREFIX * max(len(chunks), 1)
+
+
+def _head(message: Message) -> wire.Frame:
+    """The first frame, without its data."""
     head = wire.Frame(kind=message.kind, step=message.step, extensions=message.extensions)
     precision = message.precision
     if message.fields:
         head.fields = json.dumps(message.fields, separators=(",", ":"))
-    parts: list[Tensor] = []
     for name, tensor in message.tensors.items():
         if tensor.is_floating_point():
             encoding = _ENCODINGS[precision if isinstance(precision, str) else precision[name]]
@@ -61,12 +83,7 @@ def encode(message: Message) -> list[bytes]:
                 f"{name!r} is {tensor.dtype}. Only floats, uint8 and uint64 can travel."
             )
         head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
-        if tensor.numel():
-            parts += _pack(tensor, encoding)
-    chunks = _chunks(parts)
-    head.data = next(chunks, b"")
-    rest = (wire.Frame(data=chunk) for chunk in chunks)
-    return [head.SerializeToString(), *(frame.SerializeToString() for frame in rest)]
+    return head
 
 
 def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> Message:
@@ -79,7 +96,7 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
     if entries and entries > (allowed := limit(head.kind)):
         raise ProtocolError(f"a message holds {entries} entries, and the plan allows {allowed}")
     sizes = [_size(encoding, shape) for _, encoding, shape in specs]
-    data, total = bytearray(head.data), sum(sizes)
+    data, total, received = bytearray(head.data), sum(sizes), len(first) + _PREFIX
     while len(data) < total:
         frame = next(rest, b"")
         if not (more := _parse(frame).data):
@@ -87,6 +104,7 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
         if len(frame) > len(more) + _FRAME_HEADER:  # padding would pass for progress
             raise ProtocolError("a frame within a message holds more than data")
         data += more
+        received += len(frame) + _PREFIX
     if len(data) > total:
         raise ProtocolError("a message holds more data than its shapes say")
     tensors, start = {}, 0
@@ -94,7 +112,7 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
         tensors[name] = _unpack(data, start, encoding, shape)
         start += size
     extensions = tuple(head.extensions[:_MOST_EXTENSIONS])
-    return Message(head.kind, head.step, fields, tensors, extensions=extensions)
+    return Message(head.kind, head.step, fields, tensors, extensions=extensions, size=received)
 
 
 def _parse(frame: bytes) -> wire.Frame:
@@ -219,14 +237,8 @@ class Traffic:
         self, first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]
     ) -> tuple[Message, int]:
         """A request and its size, which `answer` books."""
-        sizes = [len(first) + _PREFIX]
-
-        def counted() -> Iterator[bytes]:
-            for frame in rest:
-                sizes.append(len(frame) + _PREFIX)
-                yield frame
-
-        return decode(first, counted(), limit), sum(sizes)
+        message = decode(first, rest, limit)
+        return message, message.size
 
     def answer(self, client: str, request_size: int, message: Message) -> list[bytes]:
         frames = encode(message)

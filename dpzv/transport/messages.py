@@ -49,6 +49,7 @@ class Message:
     # How float tensors travel, all alike or by name. They arrive as float32.
     precision: str | Mapping[str, str] = "fp32"
     extensions: tuple[str, ...] = ()  # a peer of an earlier release does not see these
+    size: int = field(default=0, compare=False)  # the bytes that a received message took
 
     def parse(self, model: type[_Model]) -> _Model:
         """The fields, with no conversion between types: neither "1" nor true is a number."""

@@ -23,6 +23,7 @@ from dpzv.vertical.inputs import InMemoryInputs, open_client
 from dpzv.vertical.matching import send_keys
 from dpzv.vertical.protocol import ENCODER_FILE, client_side
 from dpzv.vertical.spec import ClientManifest, protocol_of
+from dpzv.vertical.traffic_log import TrafficLog
 
 
 class Client:
@@ -47,6 +48,7 @@ class Client:
         self._config, self._folder, self._local = config, folder, local
         self._log = logging.getLogger(f"dpzv.{name}")
         record = folder and folder.record(lasting_settings(config, name))
+        self._traffic = TrafficLog(name, folder.path if folder and record else None)
         party_device(config, name)  # a missing GPU shows before the data is read
         self._shared = dataset is not None  # then the caller may read it again
         with explaining_client_memory(name):
@@ -59,6 +61,7 @@ class Client:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._traffic.close()
         self.side.close(self.done)
 
     def limit(self, kind: str) -> int:
@@ -68,6 +71,9 @@ class Client:
 
     def converse(self) -> Conversation:
         """From the greeting on. After a lost link it is called anew."""
+        return self._traffic.counting(self._converse())
+
+    def _converse(self) -> Conversation:
         hello = Hello(
             purpose="train" if self._folder else "check",
             settings=shared_settings(self._config, self.name, self._local),
@@ -128,6 +134,7 @@ class Client:
             self._release()
             with self._folder.starting(lasting_settings(self._config, self.name), record):
                 self._folder.write_json(ROWS_FILE, {"keys": keys})
+                self._traffic.begin(self._folder.path)
                 self.side.open(record, matrix, CheckpointStore(self._folder), new=True)
         self.manifest = manifest
 

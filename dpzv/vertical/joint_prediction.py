@@ -37,6 +37,7 @@ from dpzv.vertical.prediction import (
     sort_rows,
 )
 from dpzv.vertical.spec import ServerSpec
+from dpzv.vertical.traffic_log import TrafficLog
 
 
 def predict_as_server(
@@ -68,6 +69,7 @@ def predict_as_client(config: Config, name: str, out: Path, file: Path, endpoint
     with ExitStack() as stack:
         finished = FinishedClient(config, out, table, InMemoryInputs(), stack)
         client, timeout = PredictionClient(config, finished, table.keys), config.network.timeout
+        stack.callback(client.traffic.close)
         run_client(client, endpoint.address, endpoint.identity, timeout, False, lambda: client.done)
     common, log = set(client.common), logging.getLogger(f"dpzv.{name}")
     log.info("%s rows were scored; only the server has the scores", len(common))
@@ -136,11 +138,15 @@ class PredictionClient:
         self.done = False
         self._config, self._finished, self._keys = config, finished, keys
         self._upload: Tensor | None = None
+        self.traffic = TrafficLog(self.name, finished.files.path)
 
     def limit(self, kind: str) -> int:
         return id_answer_limit(kind, self._keys)
 
     def converse(self) -> Conversation:
+        return self.traffic.counting(self._converse(), lambda: len(self.common))
+
+    def _converse(self) -> Conversation:
         finished, terms = self._finished, self._finished.manifest.terms
         settings = matching_setting(self._config, False)
         welcome = yield from greet(Hello(purpose="predict", settings=settings, run=terms.run))

@@ -25,8 +25,8 @@ SAID = (
     "What the clients learn: noisy sums",
     "ε holds against clients that follow the protocol.",
     "guessing one coin-flip label is 55%.",
-    "with encrypted labels. For each row, a client sends 2 rounds × 1 score × 5 bits.",
 )
+SENDS = "with encrypted labels. For each row, a client sends 2 rounds × 1 score × 5 bits."
 
 
 @pytest.fixture
@@ -65,8 +65,7 @@ def test_a_released_result_in_the_terminal(released, capsys):
     shown = " ".join(capsys.readouterr().out.split())
     assert "refit head (not private) 0.8750 0.9333 0.9570 0.1279 private head 0.8125" in shown
     assert "server alone: AUC gain +0.2750 (95% interval +0.0709 to +0.5062): better." in shown
-    assert "bank cpu 0 12 10.9 kB 539 B 940.0 MB" in shown
-    assert shown.endswith("(ε, δ) = (7.995, 1e-05). Staleness: mean 0.0, at most 0 steps.")
+    assert all(line in shown for line in released["privacy"]["statement"])
     assert "learns" not in shown
 
 
@@ -75,8 +74,11 @@ def test_a_sealed_run_says_what_each_side_learns(sealed, capsys, tmp_path):
     shown, page = capsys.readouterr().out, page_text(tmp_path, sealed)
     for text in shown, page:
         assert [line for line in SAID if line not in text] == []
-        assert not re.search("Staleness|curve|reveal", text)
-    assert "10 bits from bank, 10 bits from telecom." in shown
+        assert not re.search("Staleness|Learning curves|reveal", text)
+    order = "refit head (not", "against the server alone", *SAID, "Not covered", "Method sealed"
+    assert sorted(order, key=shown.index) == list(order)
+    assert shown.split()[:3] == ["on", "test", "rows"]
+    assert SENDS in page
     assert "bank 10 telecom 10" in page
 
 
@@ -100,7 +102,7 @@ def test_a_sealed_check_says_the_same_before_anything_is_spent(capsys):
     )
     show_findings(findings)
     shown = capsys.readouterr().out
-    assert [line for line in SAID if line not in shown] == []
+    assert [line for line in (*SAID, SENDS) if line not in shown] == []
     assert "120 rows, 100 in the overlap, 20 lost" in shown
     assert "10 bits from bank." in shown
     assert "measurements" not in shown
@@ -116,7 +118,7 @@ def test_a_lost_client_upload_noise_and_lost_rows_are_shown(released, capsys, tm
     released["parties"]["telecom"] |= {"upload_epsilon": 50, "upload_delta": 1e-6}
     released["rows"]["unlabelled"] = 1
     show_result(VerticalResult(**released))
-    assert "bank lost 40 12 10.9 kB 539 B n/a" in " ".join(capsys.readouterr().out.split())
+    assert "not used: 40 at bank.\nLost before the end: bank." in capsys.readouterr().out
     page = page_text(tmp_path, released)
     assert "bank lost 12 0 10.9 kB 539 B n/a" in page
     assert "telecom have noise of their own: ε = 50 and δ = 1e-06 against the server." in page

@@ -9,6 +9,7 @@ from dpzv.cli import app
 from dpzv.errors import InputError
 from dpzv.vertical.joint_prediction import predict_as_client
 from dpzv.vertical.simulation import simulate
+from dpzv.vertical.traffic_log import TRAFFIC_FILE, Tally, read_traffic
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +56,7 @@ def test_joint_scores_equal_those_of_predict(finished, new_rows, tmp_path, head,
 def test_a_client_gets_the_common_ids_in_sorted_order_and_no_scores(finished, new_rows, tmp_path):
     parties, run = Threads(finished.path, tmp_path), finished.out("server")
     before = {path: path.read_bytes() for path in (run / "bank").iterdir()}
+    earlier = read_traffic(run / "bank").sent.get("predict", Tally()).rows
     with Relay(parties.endpoint.address) as relay:
         bank = parties.config(), "bank", run, new_rows["bank"], relay.endpoint
         finish(
@@ -64,7 +66,9 @@ def test_a_client_gets_the_common_ids_in_sorted_order_and_no_scores(finished, ne
         )
     keys = json.dumps([f"mc{row:05}" for row in range(50) if row != 3], separators=(",", ":"))
     assert keys.encode() in relay.down
-    assert {path: path.read_bytes() for path in (run / "bank").iterdir()} == before
+    changed = [path for path in (run / "bank").iterdir() if path.read_bytes() != before.get(path)]
+    assert changed == [run / "bank" / TRAFFIC_FILE]
+    assert read_traffic(run / "bank").sent["predict"].rows == earlier + 49
     assert len(pd.read_csv(run / "server/scores.csv")) == 49
 
 
