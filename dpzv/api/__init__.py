@@ -1,6 +1,7 @@
 """The Python API. It imports nothing heavy until it is called."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -52,6 +53,7 @@ def train(
     settings: Mapping[str, Any] | None = None,
     modules: Mapping[str, Module] | None = None,
     resume: bool = False,
+    callback: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
     """Train on the parties' tables in this process, and return the contents of `result.json`.
 
@@ -60,13 +62,17 @@ def train(
     vector of labels, to which `label` then gives a name.
     `modules` maps a client's name to its encoder, and "server" to the head. Each is a module,
     which is copied, or a function from (inputs, outputs) to one.
+    `callback` gets the server's row for each step and evaluation. It cannot stop or steer the run.
     """
     from dpzv.api import arguments
+    from dpzv.api.observer import Observer
     from dpzv.runs.progress import ignore
     from dpzv.vertical.in_memory import run_locally
     from dpzv.vertical.simulation import admit
 
     config, supplied = _describe(server, clients, label, id, epsilon, settings, modules)
+    if callback is not None:
+        supplied = replace(supplied, observer=Observer(callback))
     folder, resume = arguments.path(out, "out", "run"), bool(resume)
     finished = admit(config, folder, resume, supplied)
     return (finished or run_locally(config, folder, resume, ignore, supplied)).as_dict()
@@ -146,6 +152,7 @@ def _describe(
 ) -> tuple["Config", "InMemoryInputs"]:
     from dpzv.api import arguments, sources
     from dpzv.config import SERVER, build_config
+    from dpzv.vertical.planning import FEWEST_ROWS
 
     partners = sources.read_all(clients, "clients")
     labels, label = sources.read_server(server, arguments.plain(label, SERVER, "label"))
@@ -159,6 +166,8 @@ def _describe(
             sources.require_no_shared_column(given)
         ids = {party: [sources.POSITION] for party in given}
         given = sources.numbered(given, ids)
+        if (rows := given[SERVER].rows) < FEWEST_ROWS:
+            raise InputError(f"training needs at least {FEWEST_ROWS} rows, and has {rows}")
     supplied = _supply(given, ids, own)
     sections: dict[str, dict[str, Any]] = {party: {"id": ids[party]} for party in given}
     for party, pixels in supplied.images.items():

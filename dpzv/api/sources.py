@@ -38,6 +38,11 @@ class Source:
         labels = [*self.table.columns, *self.table.index.names]
         return [arguments.column_name(label) for label in labels if label is not None]
 
+    @property
+    def rows(self) -> int:
+        assert not isinstance(self.table, Path)
+        return len(self.table)
+
     def has(self, ids: Sequence[str]) -> bool:
         """Whether it has any of these ID columns. A file must."""
         return self.given_as == "path" or any(is_id(name, ids) for name in self.names)

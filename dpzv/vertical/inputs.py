@@ -1,6 +1,6 @@
 """Opening one party's own data, and no other's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,7 @@ class InMemoryInputs:
     modules: Mapping[str, ModuleSource] = field(default_factory=dict)
     # [rows, channels, height, width], in the order of the party's table, which has their IDs
     images: Mapping[str, NDArray[np.uint8]] = field(default_factory=dict)
+    observer: Callable[[Mapping[str, Any]], None] | None = None  # of the server's metrics
 
     def encoder(self, config: Config, client: str) -> ModuleSource:
         """What follows a backbone, if the config names one."""

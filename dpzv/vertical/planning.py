@@ -21,7 +21,7 @@ from dpzv.vertical.spec import AlignedRows, Alignment, ServerSpec
 
 log = logging.getLogger("dpzv.server")
 
-_FEWEST_ROWS = 30
+FEWEST_ROWS = 30
 _FEWEST_TRAINING_ROWS = 10
 
 
@@ -71,8 +71,8 @@ class Planner(Handshake):
     def _settle(self, matching: Matching) -> Message:
         common, data, privacy = matching.common(), self._config.data, self._config.privacy
         notices = suspicions(matching, self._local)
-        if len(common) < _FEWEST_ROWS:
-            raise OverlapError(len(common), _FEWEST_ROWS, notices)
+        if len(common) < FEWEST_ROWS:
+            raise OverlapError(len(common), FEWEST_ROWS, notices)
         times, weights = self.labels.times, self.labels.weights
         keys, counts = split(
             common,

@@ -236,6 +236,8 @@ class Server(Planner):
             row["validation"] = metrics.measure(scores, self.aligned.labels[held], weights)
             row["bytes"] = result.training_bytes(self.traffic)
         self._run.log(row)
+        if self._supplied.observer:
+            self._supplied.observer(row)
 
     def _show(self, progress: Progress) -> None:
         assert self.spec is not None

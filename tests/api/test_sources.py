@@ -74,6 +74,7 @@ def test_a_data_set_keeps_its_selection_and_ids_and_spreads_its_vectors():
 @pytest.mark.parametrize(
     ("server", "client", "options", "shown"),
     [
+        (Y[:9], A[:9], {}, "at least 30 rows, and has 9"),
         (Y, A[:-1], {}, "'server' has 120, 'a' has 119"),
         (frame({"y": Y}, id=range(120)), A, {}, "'server' has the ID column 'id', and party 'a'"),
         (Y, "a.csv", {"id": None}, "files are aligned by ID alone"),
