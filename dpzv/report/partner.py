@@ -61,6 +61,7 @@ def partner_page(folder: Path) -> str:
         title=files.party,
         terms=terms,
         shown=shown,
+        numbers=_numbers(files.party, manifest) if isinstance(manifest, OpenManifest) else None,
         noise=noise,
         seeded=record["settings"].get("privacy.insecure_noise_seed", "unset") != "unset",
         finished=(folder / DONE_FILE).exists(),
@@ -119,6 +120,12 @@ def _open_items(client: str, manifest: OpenManifest) -> tuple[list[_Item], list[
     if terms.plan.epsilon is None:
         replies = replies._replace(each="may reveal its label")
     return [*sent, last], [replies]
+
+
+def _numbers(client: str, manifest: OpenManifest) -> int:
+    """About one training row. `measurements` counts its first embedding or its last, not both."""
+    terms, offer = manifest.terms, manifest.offer
+    return terms.measurements(client, offer) + offer.width * (terms.plan.schedule.steps > 0)
 
 
 def _exchanged(items: Sequence[_Item], tallies: dict[str, Tally] | None) -> Table:

@@ -26,8 +26,8 @@ def findings(audit: PartnerAudit) -> list[str]:
         alone = _figures(audit, "label_alone")
         gains = {name: r2 - alone[name] for name, r2 in honest.items()}
         lines.append(
-            f"An honest server whose label is like {quote(audit.stand_in or '')} gains from "
-            f"{score}, over what that label tells: {_spread(gains)}."
+            f"An honest server whose label is like {quote(audit.stand_in or '')} gets "
+            f"{score}. Beyond what that label tells, it gains {_spread(gains)}."
         )
     if steered := _figures(audit, "steered"):
         lines.append(
@@ -99,6 +99,6 @@ def _figures(audit: PartnerAudit, trial: str) -> dict[str, float]:
 def _spread(figures: dict[str, float]) -> str:
     most = max(figures, key=figures.__getitem__)
     return (
-        f"R² {fmean(figures.values()):.2f} on average, and at most {figures[most]:.2f}, "
-        f"for {quote(most)}"
+        f"R² {fmean(figures.values()):.2f} on average, and highest for "
+        f"{quote(most)}, with {figures[most]:.2f}"
     )

@@ -33,10 +33,10 @@ def show_result(result: "VerticalResult", control: "VerticalResult | None" = Non
     else:  # a result of version 0.1.0 has its statement alone
         _say_points(privacy.statement)
     _warn_of_open_uploads(parties)
-    sent = [f"{size(parties['server'].bytes_received)} up", size(parties["server"].bytes_sent)]
+    server = parties["server"]
     say(
-        f"Method {result.method}, on {split_sizes(result.rows)}, in {result.train_seconds:.1f} s, "
-        f"with {' and '.join(sent)} down."
+        f"Method {result.method}, on {split_sizes(result.rows)}, in {result.train_seconds:.1f} s. "
+        f"Training traffic: {size(server.bytes_received)} up, {size(server.bytes_sent)} down."
     )
     if lost := [f"{p.rows_lost:,} at {name}" for name, p in parties.items() if p.rows_lost]:
         say(f"Rows that were not used: {', '.join(lost)}.")

@@ -117,7 +117,7 @@ def test_a_messages_size_is_known_without_encoding_it(rows, precision):
 @pytest.mark.parametrize(
     ("run", "text"),
     [
-        ("finished/bank", "They hold enough to rebuild its columns"),
+        ("finished/bank", "Sent about a row|22|"),
         ("unfinished/bank", "has not finished"),
         ("upload-noise/bank", "under this client's own noise"),
         ("backbone/desk", "Last embeddings"),
