@@ -16,7 +16,6 @@ import tomli_w
 from audit_faults import SEALED_FAULTS
 from sealed import TABLES
 
-from dpzv.audits import disclosure as attack
 from dpzv.audits.vertical import audit_vertical
 from dpzv.report.terminal import say, say_table
 
@@ -78,11 +77,7 @@ def main():
     parser.add_argument("cases", nargs="*", default=["adult-half", "credit", "adult"])
     parser.add_argument("--splits", type=int, default=3)
     parser.add_argument("--bounds", action="store_true")
-    parser.add_argument("--ridge", action="store_true", help="attack without random forests")
     arguments = parser.parse_args()
-    if arguments.ridge:
-        best_r2 = attack.best_r2
-        attack.best_r2 = lambda table, known, ridges, forests=(): best_r2(table, known, ridges)
     logging.disable(logging.WARNING)
     for case in arguments.cases:
         say(case)
