@@ -1,9 +1,10 @@
 """How fast one row is scored over HTTP, with two clients, beside a bare FastAPI route.
 
-    python -m simulations.serving [--requests 3000] [--connections 8] [--method sealed]
+    python -m simulations.serving [--requests 3000] [--connections 8] [--case sealed]
 
 Each party is a process, with mutual TLS on loopback. Every request asks for an ID that is new to
-the clients, so each of them writes its count to disk before it answers.
+the clients, so each of them adds to its count before it answers. Under a cap, it also waits for
+the disk.
 """
 
 import argparse
@@ -25,7 +26,8 @@ from simulations.federation import LOOPBACK, Processes, free_port, workspace, wr
 
 CLIENTS = ["bank", "telecom"]
 TRAINING_ROWS, WARM_UP = 4000, 200
-METHODS = {"sealed": {"method": "sealed", "sealed.labels": "randomised"}, "dpzv": {}}
+SEALED = {"method": "sealed", "sealed.labels": "randomised"}
+CASES = {"sealed": SEALED, "capped": SEALED | {"serve.max_ids_per_day": 10**9}, "open": {}}
 
 
 def own_columns(rows):
@@ -99,14 +101,14 @@ def measure(port, rows, connections, processes):
 
 
 @contextmanager
-def serving(folder, rows, method):
+def serving(folder, rows, case):
     """Train a run, and start its parties. Yields them, the HTTP port and rows to ask about."""
     files, port, run = folder / "files", free_port(), folder / "run"
     config = write_tables(files, CLIENTS, max(rows, TRAINING_ROWS), steps=16)
     labels = pd.read_csv(files / "labels.csv")
     table = labels.join(own_columns(len(labels)))
     table[:TRAINING_ROWS].to_csv(files / "labels.csv", index=False)
-    settings = METHODS[method] | {"network.transport": "memory"}
+    settings = CASES[case] | {"network.transport": "memory"}
     simulate(load_config(config, settings), run)
     asked = table.drop(columns="y")[:rows].to_dict("records")
     with Processes(config, folder) as parties:
@@ -149,12 +151,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--requests", type=int, default=3000, help="in each of the two phases")
     parser.add_argument("--connections", type=int, default=8)
-    parser.add_argument("--method", choices=METHODS, action="append")
+    parser.add_argument("--case", choices=CASES, action="append")
     options, found = parser.parse_args(), {}
-    for method in options.method or METHODS:
+    for case in options.case or CASES:
         count = WARM_UP + 2 * options.requests
-        with workspace() as folder, serving(folder, count, method) as (parties, port, rows):
-            found[method] = measure(port, rows, options.connections, parties.running.values())
+        with workspace() as folder, serving(folder, count, case) as (parties, port, rows):
+            found[case] = measure(port, rows, options.connections, parties.running.values())
     found["bare FastAPI route"] = measure_bare(rows, options.connections)
     print(pd.DataFrame(found).round(2).to_string())
 

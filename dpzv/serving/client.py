@@ -5,8 +5,10 @@ import math
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+
+import torch
 
 from dpzv.config import Config
 from dpzv.data.tables.words import count_of
@@ -24,6 +26,7 @@ from dpzv.vertical.handshake import Hello
 
 _WATCH_SECONDS = 0.5
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.05, 1.0
+_UNKNOWN_PURPOSE = "the fields of a 'hello' message are malformed"  # all that such a server says
 
 
 def serve_rows(
@@ -50,6 +53,8 @@ def serve_rows(
         while not stop.wait(_WATCH_SECONDS):
             if answering.done():
                 return answering.result()
+            with suppress(RunError):  # a disk that fails shows in the next charge
+                ledger.sync()
             watched.refresh()
 
 
@@ -82,7 +87,7 @@ class Responder:
                 sent.append(row)
             else:
                 statuses.append(Status.LACKED if may else Status.DECLINED)
-        return Reply(bytes(statuses), uploads.values[sent])
+        return Reply(bytes(statuses), torch.from_numpy(uploads.values[sent]))
 
     def _charge(self, keys: list[str], versions: list[bytes | None]) -> list[bool]:
         try:
@@ -149,7 +154,7 @@ class _Link:
         try:
             stream.ask(Message(HELLO, fields=hello.model_dump()), lambda kind: 0)
         except ProtocolError as error:
-            if "'purpose'" not in str(error):
+            if _UNKNOWN_PURPOSE not in str(error):
                 raise
             raise InputError(
                 f"the server at {self._endpoint.address} runs a release of dpzv without --serve. "

@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from dpzv.serving.questions import IDLE_SECONDS, MOST_KEYS, Reply, Status, pack_question
@@ -142,11 +143,13 @@ class Dispatcher:
             key for key, its in zip(peer.keys, reply.statuses, strict=True) if its == Status.HELD
         )
         places = {key: place for place, key in enumerate(held)}
+        uploads = reply.uploads.numpy()  # it picks a few rows several times faster
         for lookup in peer.asked:
             rows = [row for row, key in enumerate(lookup.keys) if key in places]
             if rows and client in lookup.awaited:
                 lookup.held[client] = rows
-                lookup.uploads[client] = reply.uploads[[places[lookup.keys[row]] for row in rows]]
+                theirs = [places[lookup.keys[row]] for row in rows]
+                lookup.uploads[client] = torch.from_numpy(uploads[theirs])
             lookup.settle(client)
         peer.asked, peer.keys = [], []
 

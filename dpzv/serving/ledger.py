@@ -76,11 +76,12 @@ class ServingLedger:
         with _reading(self.path):
             self._database = _connect(self.path)
             self._database.execute("PRAGMA journal_mode = WAL")
-            self._database.execute("PRAGMA synchronous = FULL")
+            # A cap must outlast a power cut, so then each answer waits for the disk.
+            self._database.execute(f"PRAGMA synchronous = {'NORMAL' if cap is None else 'FULL'}")
             (self._salt,) = self._database.execute("SELECT value FROM salt").fetchone()
 
     def charge(self, keys: Sequence[str], versions: Sequence[bytes | None]) -> list[bool]:
-        """Which of the distinct `keys` may be answered. They are on disk when this returns.
+        """Which of the distinct `keys` may be answered. They are written when this returns.
 
         A version of None is a row that the client lacks. That costs as much as one that it holds,
         since the answer tells the server so.
@@ -88,6 +89,10 @@ class ServingLedger:
         with _writing(self.path), self._database:
             self._database.execute("BEGIN IMMEDIATE")
             return self._charge(keys, versions)
+
+    def sync(self) -> None:
+        """Bring what is written to the disk, from any thread and without delaying `charge`."""
+        storage.sync(_log_of(self.path))
 
     def close(self) -> None:
         self._database.close()
@@ -124,7 +129,11 @@ def _create(path: Path) -> None:
         database.executescript(_SCHEMA)
         database.execute("INSERT INTO salt VALUES (?)", [secrets.token_bytes(32)])
         # One that a crash left belongs to a file that was since moved away.
-        path.with_name(f"{path.name}-wal").unlink(missing_ok=True)
+        _log_of(path).unlink(missing_ok=True)
+
+
+def _log_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}-wal")
 
 
 def _connect(path: Path) -> sqlite3.Connection:

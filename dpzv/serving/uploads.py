@@ -7,9 +7,9 @@ import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from numpy.typing import NDArray
 
 from dpzv.config import Config
 from dpzv.data.tables.words import count_of
@@ -33,7 +33,7 @@ class Uploads:
 
     terms: TrainingSpec
     rows: dict[str, int]  # by key
-    values: Tensor  # [rows, width]
+    values: NDArray[Any]  # [rows, width]
     digests: bytes  # of each row's features, one after another
 
     @classmethod
@@ -42,7 +42,7 @@ class Uploads:
         with ExitStack() as stack:
             finished = FinishedClient(config, out, table, InMemoryInputs(), stack)
             computed, features = finished.compute_with_features(table.keys)
-            values = finished.release(computed).cpu()
+            values = finished.release(computed).numpy(force=True)
         hashes = (hashlib.blake2b(row.tobytes(), digest_size=_VERSION_BYTES) for row in features)
         rows = {key: row for row, key in enumerate(table.keys)}
         return cls(finished.manifest.terms, rows, values, b"".join(its.digest() for its in hashes))

@@ -133,10 +133,7 @@ def against(parties, handle):
 
 def test_a_server_of_an_earlier_release_is_named_as_such(parties):
     def handle(client, message):
-        raise ProtocolError(
-            "the fields of a 'hello' message are malformed: 'purpose': Input should be 'train', "
-            "'check' or 'predict'"
-        )
+        raise ProtocolError("the fields of a 'hello' message are malformed")
 
     error = against(parties, handle)
     assert isinstance(error, InputError)

@@ -35,6 +35,7 @@ def test_counts_and_the_cap_agree_with_plain_sets_over_days_and_restarts(tmp_pat
 def test_two_processes_on_one_folder_share_the_cap(tmp_path):
     with closing(ServingLedger(tmp_path, 1)) as one, closing(ServingLedger(tmp_path, 1)) as other:
         assert one.charge(["ma"], [None]) == [True]
+        one.sync()
         assert other.charge(["mb", "ma"], [None, None]) == [False, True]
 
 
