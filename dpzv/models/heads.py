@@ -74,10 +74,11 @@ class _ClosedForm:
     ) -> tuple[Tensor, Tensor]:
         _, hidden, outputs = self._forward(inputs)
         at_outputs = self._loss.gradient(outputs, targets).T
-        at_inputs = self._direct.T[:-1][columns] @ at_outputs
+        columns = slice(*columns.indices(inputs.shape[1]))  # without the bias
+        at_inputs = self._direct[:, columns].T @ at_outputs
         if hidden is not None:
             at_hidden = self._at_hidden(at_outputs, hidden.sign_())
-            at_inputs.addmm_(self._inner.T[:-1][columns], at_hidden)
+            at_inputs.addmm_(self._inner[:, columns].T, at_hidden)
         return at_inputs.mul_(self._input_scale).T, outputs
 
     def by_weights(
@@ -97,7 +98,7 @@ class _ClosedForm:
         scaled = inputs.new_full((inputs.shape[1] + 1, len(inputs)), _BIAS_INPUT)
         torch.mul(inputs.detach().T, self._input_scale, out=scaled[:-1])
         outputs, hidden = self._direct @ scaled, None
-        if len(self._inner):
+        if self._inner.numel():
             hidden = (self._inner @ scaled).relu_()
             outputs.addmm_(self._outer, hidden, alpha=self._hidden_scale)
         return scaled, hidden, outputs.T

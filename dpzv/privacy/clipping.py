@@ -53,7 +53,7 @@ def clipped_outer_sum(layers: Sequence[Factors], clip: float | None) -> Tensor:
         narrow, wide = sorted((left, right), key=lambda factor: factor.shape[1])
         total = narrow.mul_(scales).nan_to_num_(0, 0, 0).T @ wide.nan_to_num_(0, 0, 0)
         sums.append((total if narrow is left else total.T).flatten())
-    return torch.cat(sums)
+    return torch.cat(sums) if len(sums) > 1 else sums[0]
 
 
 def _own_copy(factor: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ def _head(message: Message) -> wire.Frame:
     head = wire.Frame(kind=message.kind, step=message.step, extensions=message.extensions)
     precision = message.precision
     if message.fields:
-        head.fields = json.dumps(message.fields, separators=(",", ":"))
+        head.fields = _ENCODER.encode(message.fields)
     for name, tensor in message.tensors.items():
         if tensor.is_floating_point():
             encoding = _ENCODINGS[precision if isinstance(precision, str) else precision[name]]
@@ -123,18 +123,27 @@ def _parse(frame: bytes) -> wire.Frame:
 
 
 def _specs(head: wire.Frame) -> list[tuple[str, wire.Tensor.Encoding, tuple[int, ...]]]:
-    tensors = head.tensors
+    # Each read of a protobuf field builds an object, so they are read once.
+    specs = [
+        (tensor.name, tensor.encoding, tuple(tensor.shape[: _MOST_DIMENSIONS + 1]))
+        for tensor in head.tensors[: _MOST_TENSORS + 1]
+    ]
     if (
-        len(tensors) > _MOST_TENSORS
-        or len({tensor.name for tensor in tensors}) < len(tensors)
-        or not all(_NAME.fullmatch(t.name) and t.encoding in _TYPES for t in tensors)
-        or not all(0 < len(t.shape) <= _MOST_DIMENSIONS and max(t.shape) < 2**31 for t in tensors)
+        len(specs) > _MOST_TENSORS
+        or len({name for name, _, _ in specs}) < len(specs)
+        or not all(
+            _NAME.fullmatch(name)
+            and encoding in _TYPES
+            and 0 < len(shape) <= _MOST_DIMENSIONS
+            and max(shape) < 2**31
+            for name, encoding, shape in specs
+        )
     ):
         raise ProtocolError("a message's tensors are malformed")
-    for tensor in tensors:
-        if head.kind in ID_KINDS and tensor.encoding != wire.Tensor.BYTES:
-            raise ProtocolError(f"a {head.kind!r} message must hold {tensor.name!r} as bytes")
-    return [(tensor.name, tensor.encoding, tuple(tensor.shape)) for tensor in tensors]
+    for name, encoding, _ in specs if head.kind in ID_KINDS else ():
+        if encoding != wire.Tensor.BYTES:
+            raise ProtocolError(f"a {head.kind!r} message must hold {name!r} as bytes")
+    return specs
 
 
 def _integer(text: str) -> int:
@@ -149,13 +158,18 @@ def _finite(text: str) -> float:
     return value
 
 
+# With options, `json.dumps` and `json.loads` would build one of these for every message.
+_ENCODER = json.JSONEncoder(separators=(",", ":"))
+_DECODER = json.JSONDecoder(parse_int=_integer, parse_float=_finite, parse_constant=_finite)
+
+
 def _fields(text: str) -> dict[str, object]:
     if not text:
         return {}
     if len(text) > _MOST_FIELD_CHARACTERS:
         raise ProtocolError("a message's fields take more than 1 MiB")
     try:
-        fields = json.loads(text, parse_int=_integer, parse_float=_finite, parse_constant=_finite)
+        fields = _DECODER.decode(text)
     except (ValueError, RecursionError):
         fields = None
     if not isinstance(fields, dict):

@@ -182,20 +182,23 @@ class SharedEstimator:
         if not rest:
             return [(shifts, by_unit)]
         some = by_unit.index_select(1, units(step, rest, by_unit.shape[1], by_unit.device))
-        return [(shifts[:, :whole], by_unit), (shifts[:, whole:], some)]
+        return (
+            [(shifts[:, :whole], by_unit), (shifts[:, whole:], some)] if whole else [(shifts, some)]
+        )
 
     def probe(self, step: int, inputs: Tensor) -> tuple[Tensor, Tensor]:
         signs, width = self._draw(step), len(self._bias)
         weights = torch.cat([self._weight, signs[:, :-1]])
         values = torch.addmm(torch.cat([self._bias, signs[:, -1]])[:, None], weights, inputs.T)
-        return self._activation(values[:width]).T, values[width:].T
+        sums, shifts = values.T.split_with_sizes([width, signs.shape[0]], 1)
+        return self._activation(sums), shifts
 
     def gradient(self, step: int, slopes: Tensor) -> list[Tensor]:
         signs, width = self._draw(step), len(self._bias)
         if rest := self._count % width:
             unit = units(step, rest, width, slopes.device)
             last = slopes.new_zeros(width).index_copy_(0, unit, slopes[-rest:])
-            slopes = torch.cat([slopes[:-rest], last])
+            slopes = torch.cat([slopes[:-rest], last]) if self._count > width else last
         total = (slopes.view(-1, width).T @ signs).mul_(math.sqrt(width) / self._count)
         return [total[:, :-1], total[:, -1]]
 

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from dpzv.models.deep import DeepEncoder
@@ -70,8 +71,10 @@ class Dpzv(Method):
         if self.link.shape == "shared":
             factors = gradients * squash_slope(embeddings).mul_(math.sqrt(self.link.width))
             layers = SharedEstimator.slopes(step, self.link.directions, differences, factors)
-            return mechanism.outer_sum([layers]) / len(factors)
-        if self.link.shape == "unit":
+            if differences.shape[1] > 1:
+                return mechanism.outer_sum([layers]) / len(factors)
+            slopes = torch.mul(*layers[0])  # a lone shift's outer product is a plain one
+        elif self.link.shape == "unit":
             unit = units(step, self.link.directions, self.link.width, gradients.device)
             slopes = gradients.gather(1, unit.expand(len(gradients), -1)) * differences
         else:
