@@ -107,7 +107,10 @@ def test_an_installed_copy_runs_outside_the_checkout(tmp_path, route):
     transport = "grpc" if route == "wheel" else "memory"
     settings = "--set", f"network.transport={transport}", "--set", "data.clients=2"
     shown = python(site / "bin" / "dpzv", "simulate", "--out", "run", *settings, **outside)
-    assert all(words in shown for words in ("frozen control", "(ε, δ)", "What the server learns"))
+    assert all(
+        words in shown
+        for words in ("frozen control", "(ε, δ)", "What the server learns", "peak memory")
+    )
     result, control = (
         json.loads((tmp_path / "run" / name / "result.json").read_text())["test_refit"]["accuracy"]
         for name in (".", "frozen.control")

@@ -93,7 +93,7 @@ class _VerticalEstimator(BaseEstimator):  # type: ignore[misc]
     def _begin(self, X: Any, y: Any) -> tuple[pd.DataFrame, NDArray[Any], dict[str, Any]]:
         """Forget any earlier fit. Returns the rows, the labels and the flat settings."""
         for name in "result_", "_folder":
-            vars(self).pop(name, None)
+            self.__dict__.pop(name, None)
         if self.head not in ("refit", "private"):
             raise InputError(f'head must be "refit" or "private", not {self.head!r}')
         if y is None:

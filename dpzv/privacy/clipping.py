@@ -62,7 +62,8 @@ def _own_copy(factor: Tensor) -> Tensor:
 
 def _squares(rows: Tensor) -> Tensor:
     """[rows] squared norms. `vector_norm` is ten times slower unless each row is contiguous."""
-    return torch.linalg.vecdot(rows, rows)
+    squares: Tensor = torch.linalg.vecdot(rows, rows)
+    return squares
 
 
 def _scales(norms: Tensor, clip: float | None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from dpzv.report import wording
 from dpzv.report.terminal import say, say_table
-from dpzv.report.wording import METRICS, counted, split_sizes
+from dpzv.report.wording import METRICS, MISSING, counted, split_sizes
 from dpzv.text import figure, size
 
 if TYPE_CHECKING:  # `dpzv --help` imports this, and does not wait for pydantic
@@ -29,20 +29,31 @@ def show_result(result: "VerticalResult", control: "VerticalResult | None" = Non
     _show_scores(result, control)
     if learnt := wording.what_is_learnt(privacy):
         say(*(f"{side}: {text}" for side, text in learnt.items()), "")
-        say(*_guarantee(result), "")
-    else:  # a result of version 0.1.0 has its statement alone
-        _say_points(privacy.statement)
+    if privacy.epsilon is not None:
+        budget = f"(ε, δ) = ({privacy.epsilon:.4g}, {privacy.delta:g}), for {privacy.protects}."
+        say(" ".join([budget, *wording.epsilon_meaning(privacy)]), "")
+    _say_points(privacy.statement)
     _warn_of_open_uploads(parties)
-    server = parties["server"]
-    say(
-        f"Method {result.method}, on {split_sizes(result.rows)}, in {result.train_seconds:.1f} s. "
-        f"Training traffic: {size(server.bytes_received)} up, {size(server.bytes_sent)} down."
+    say_table(
+        ["party", "device", "rows lost", "steps", "bytes sent", "bytes received", "peak memory"],
+        (
+            [
+                name,
+                "lost" if party.lost else party.device or MISSING,
+                f"{party.rows_lost:,}",
+                party.steps,
+                *map(size, (party.bytes_sent, party.bytes_received, party.peak_memory_bytes)),
+            ]
+            for name, party in parties.items()
+        ),
+        left=2,
     )
-    if lost := [f"{p.rows_lost:,} at {name}" for name, p in parties.items() if p.rows_lost]:
-        say(f"Rows that were not used: {', '.join(lost)}.")
-    if gone := [name for name, party in parties.items() if party.lost]:
-        say(f"Lost before the end: {', '.join(gone)}.")
-    say("`dpzv report` on the run's folder gives the whole guarantee, the curves and the costs.")
+    closing = (
+        f"Method {result.method}, on {split_sizes(result.rows)}, in {result.train_seconds:.1f} s."
+    )
+    if staleness := result.staleness:
+        closing += f" Staleness: mean {staleness.mean:.1f}, at most {staleness.max} steps."
+    say(closing)
 
 
 def show_findings(findings: "Findings") -> None:
@@ -114,22 +125,6 @@ def _show_scores(result: "VerticalResult", control: "VerticalResult | None") -> 
     lines = [line for line in (wording.main_gain(result), wording.at_threshold(result)) if line]
     if lines:
         say(*lines, "")
-
-
-def _guarantee(result: "VerticalResult") -> list[str]:
-    privacy = result.privacy
-    if privacy.epsilon is None:
-        lines = [f"This run is NOT private: {privacy.not_private_because or 'no ε holds'}."]
-    else:
-        budget = f"(ε, δ) = ({privacy.epsilon:.4g}, {privacy.delta:g}), for {privacy.protects}."
-        lines = [
-            " ".join([budget, *wording.epsilon_meaning(privacy)]),
-            "Not covered: these scores, the refit head and its predictions (keep them from the "
-            "clients), which IDs are present, timing, and a rolled-back run directory.",
-        ]
-    if privacy.epsilon_claimed is not None:
-        lines.insert(1, f"The claimed ε = {privacy.epsilon_claimed:.4g} does not hold.")
-    return lines
 
 
 def _show_disclosure(

@@ -1,5 +1,6 @@
 """`audit.json`, as types. docs/experiments.md says how each figure is measured."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field
@@ -37,7 +38,9 @@ class Audit(Document):
     bounds: dict[str, Bound]  # by what they audit
     summary: list[str]  # the terminal's lines
     complete: bool = True
-    figures: dict[str, int | float | None] = Field(default_factory=dict)  # for a sweep to compare
+    figures: Mapping[str, int | float | None] = Field(
+        default_factory=dict
+    )  # for a sweep to compare
 
 
 # Label leakage: what a client infers about labels

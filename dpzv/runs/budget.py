@@ -37,7 +37,7 @@ def lifetime_account(
 ) -> LifetimeAccount | None:
     """For the run's `Releases`, which reserves the plan's ε just before the first release."""
     budget = lifetime_budget(config, neighbours)
-    return budget and LifetimeAccount(budget, run, epsilon, delta)
+    return LifetimeAccount(budget, run, epsilon, delta) if budget else None
 
 
 def require_room(config: Config) -> None:

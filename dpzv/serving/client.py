@@ -119,7 +119,8 @@ class _Link:
 
     def keep_up(self) -> None:
         address, identity = self._endpoint.address, self._endpoint.identity
-        backoff, told, tls_fault = _FIRST_BACKOFF, None, None
+        tls_fault: str | None = None
+        backoff, told = _FIRST_BACKOFF, None
         while not self._closed.is_set():
             self._stream = stream = Stream(address, self._name, identity, DEAD_LINK_SECONDS)
             try:

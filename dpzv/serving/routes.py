@@ -26,12 +26,16 @@ _JSON_TYPES = {"number": ["number", "string"], "date": ["string"]}
 
 class Health(BaseModel):
     status: Literal["ok"] = "ok"
-    clients: dict[str, State] | None = Field(None, description="Only for callers that may score.")
+    clients: dict[str, State] | None = Field(
+        default=None, description="Only for callers that may score."
+    )
 
 
 class Problem(BaseModel):
     detail: str
-    row: int | None = Field(None, description="The place of a bad row in the request, from 0.")
+    row: int | None = Field(
+        default=None, description="The place of a bad row in the request, from 0."
+    )
     column: str | None = None
 
 

@@ -75,7 +75,7 @@ def test_a_sealed_run_says_what_each_side_learns(sealed, capsys, tmp_path):
     for text in shown, page:
         assert [line for line in SAID if line not in text] == []
         assert not re.search("Staleness|Learning curves|reveal", text)
-    order = "refit head (not", "against the server alone", *SAID, "Not covered", "Method sealed"
+    order = "refit head (not", "against the server alone", *SAID, "peak memory", "Method sealed"
     assert sorted(order, key=shown.index) == list(order)
     assert shown.split()[:3] == ["on", "test", "rows"]
     assert SENDS in page
@@ -118,7 +118,7 @@ def test_a_lost_client_upload_noise_and_lost_rows_are_shown(released, capsys, tm
     released["parties"]["telecom"] |= {"upload_epsilon": 50, "upload_delta": 1e-6}
     released["rows"]["unlabelled"] = 1
     show_result(VerticalResult(**released))
-    assert "not used: 40 at bank.\nLost before the end: bank." in capsys.readouterr().out
+    assert "bank lost 40 12 10.9 kB 539 B n/a" in " ".join(capsys.readouterr().out.split())
     page = page_text(tmp_path, released)
     assert "bank lost 12 0 10.9 kB 539 B n/a" in page
     assert "telecom have noise of their own: ε = 50 and δ = 1e-06 against the server." in page

@@ -211,7 +211,9 @@ def _table_ramps(rows: Tensor, columns: Sequence[ColumnCode], first: int) -> lis
     for column, code in enumerate(columns):
         end = first + encoding.width(code)
         indicators = range(first if code.kind == "category" else end - code.missing, end)
-        spans = [("values", index, rows[:, index].aminmax(), _INDICATOR) for index in indicators]
+        spans: list[tuple[str, int, tuple[Tensor, Tensor], float]] = [
+            ("values", index, rows[:, index].aminmax(), _INDICATOR) for index in indicators
+        ]
         if code.kind != "category":
             knots = _knots(rows[:, first], bins)
             # A column of rare outliers is not blown up to the spread of the others.
@@ -233,13 +235,15 @@ def _table_ramps(rows: Tensor, columns: Sequence[ColumnCode], first: int) -> lis
 
 def _knots(values: Tensor, bins: int) -> Tensor:
     """The ends of at most `bins` bins. A common value counts for little, to leave the rest some."""
+    distinct: Tensor
     distinct, counts = values.unique(return_counts=True)
     bins = max(bins, 1)
     if len(distinct) <= bins + 1:
         return distinct
     mass = counts.double().clamp(max=len(values) / bins).cumsum(0)
     inner = torch.searchsorted(mass / mass[-1], torch.arange(1, bins).double() / bins)
-    return torch.cat([distinct[:1], distinct[inner], distinct[-1:]]).unique()
+    knots: Tensor = torch.cat([distinct[:1], distinct[inner], distinct[-1:]]).unique()
+    return knots
 
 
 def _principal_axes(rows: Tensor, count: int, whitening: float = 0.0) -> Tensor:

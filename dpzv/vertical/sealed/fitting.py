@@ -162,7 +162,8 @@ class _Problem:
         explained = slope.T @ (slope / (gram.diag()[:, None] + floor))
         # Moving all logits together changes nothing, so that direction is put last.
         explained -= explained.trace() + 1
-        return torch.linalg.eigh(explained).eigenvectors.flip(1)[:, :scores]
+        axes: Tensor = torch.linalg.eigh(explained).eigenvectors
+        return axes.flip(1)[:, :scores]
 
     def _slope(self, weights: Tensor) -> Tensor:
         """[K, classes]: the slope of the log-likelihood, where the logits are Z·weights."""

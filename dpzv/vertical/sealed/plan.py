@@ -116,8 +116,9 @@ def _upload(
     )
 
     def choose(key: str, others: int) -> int:
-        limits = (getattr(cap, key) or math.inf for cap in caps)
-        return getattr(asked, key) or max(min(getattr(usual, key), budget // others, *limits), 1)
+        limits = (getattr(cap, key) or budget for cap in caps)
+        most = min(getattr(usual, key), budget // others, *limits)
+        return int(getattr(asked, key) or max(most, 1))
 
     bits = asked.bits or min(usual.bits, _FEWEST_USUAL_BITS)
     scores = choose("scores", (asked.rounds or 1) * bits)
