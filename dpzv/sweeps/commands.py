@@ -389,7 +389,7 @@ class VerticalAuditCommand(_AuditCommand):
             "epsilon_lower_bound": audit.epsilon_lower_bound,
         }
         return Outcome(
-            figures | audit.figures, holds_against=audit.holds_against, verdict=audit.verdict
+            figures | dict(audit.figures), holds_against=audit.holds_against, verdict=audit.verdict
         )
 
     def cost(self, folder: Path) -> Cost | None:
