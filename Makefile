@@ -15,12 +15,14 @@ test: .venv/.extras
 quick: .venv/.extras
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
+# It installs nothing, since GPU machines often have no network: without .venv it uses $(PYTHON).
 # At most 3 minutes of tests and 4½ of measurements, which run even if a test fails.
 gpu: export HF_HUB_OFFLINE := 1
-gpu: .venv/.extras
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a CUDA device, and PyTorch sees none. Nothing was run.")'
-	timeout 180 $(BIN)/pytest -q -n 2 -m gpu; tests=$$?; \
-	$(BIN)/dpzv bench gpu --out runs/gpu-$$(date +%Y%m%d-%H%M%S) && exit $$tests
+gpu: GPU_PYTHON := $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+gpu:
+	@$(GPU_PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("make gpu needs a CUDA device, and PyTorch sees none. Nothing was run.")'
+	timeout 180 $(GPU_PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests); tests=$$?; \
+	$(GPU_PYTHON) -m dpzv bench gpu --out runs/gpu-$$(date +%Y%m%d-%H%M%S) && exit $$tests
 
 lint: .venv/.extras
 	$(BIN)/ruff check .
