@@ -55,14 +55,15 @@ def default_upload(
     """`rows` counts the training rows, and `budget` the bits that a client may send about each."""
     scores = min(most_scores(task), _MOST_SCORES, max(budget // _FEWEST_BITS, 1))
     parties = clients + server_has_columns
-    # Between two parties, more than one coarse score adds little to a choice between two classes,
-    # and it tells the server twice as much about a table's columns.
-    if task.outputs == 2 and parties <= 2 and budget <= _TABLE_BITS:
-        return Upload(1, 1, min(budget, _COARSE_BITS))
     # A second round halves what each release gets, and mostly corrects for others' columns.
     precise = rows * epsilon / math.sqrt(clients) >= _TWO_ROUNDS_PRECISION
     affordable = scores == 1 and budget >= 2 * _FEWEST_BITS
     rounds = 2 if encrypted and parties > 1 and precise and affordable else 1
+    if task.outputs == 2 and parties <= 2 and budget <= _TABLE_BITS:
+        # Finer scores add nothing here. Nor does a lone client's second round add much, since the
+        # refit head has the other columns, and it would tell the server twice as much.
+        rounds = rounds if clients > 1 else 1
+        return Upload(rounds, 1, min(budget // rounds, _COARSE_BITS))
     return Upload(rounds, scores, min(budget // (rounds * scores), _FINE_BITS))
 
 
