@@ -72,6 +72,7 @@ def test_parties_know_no_sockets_and_nothing_pickles():
     assert {part for part, name in found if name == "grpc"} == {"transport", "benchmarks"}
 
 
+@pytest.mark.slow
 def test_help_and_clients_import_nothing_that_they_do_not_need():
     assert not loaded_by("dpzv.cli") & (HEAVY | {"torch", "numpy", "pydantic", "grpc"})
     assert not loaded_by("dpzv.vertical.client, dpzv.transport.grpc_client") & HEAVY

@@ -35,6 +35,7 @@ def trained(tmp_path_factory):
     return run, train(run, server, clients), {"server": server, **clients}
 
 
+@pytest.mark.slow
 def test_rows_are_joined_by_id_and_losses_are_counted(trained):
     _, result, _ = trained
     lost = {name: party["rows_lost"] for name, party in result["parties"].items()}

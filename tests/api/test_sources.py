@@ -105,6 +105,7 @@ def test_every_usual_form_of_images_gives_the_same_pixels():
     np.testing.assert_array_equal(sources.read(PIXELS[:, 0], "a").images, PIXELS[:, :1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [

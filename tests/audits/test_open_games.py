@@ -13,6 +13,7 @@ REPLIES = {"audit.parts": "replies", "train.directions": 32}
 HEAD = {"audit.parts": "head", "method": "frozen", "head.steps": 60}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["none", *FAULTS])
 @pytest.mark.parametrize("game", [REPLIES, HEAD], ids=["replies", "head"])
 def test_faults_are_caught(run_audit, game, fault):
@@ -38,6 +39,7 @@ def test_the_published_formula_on_mnist_at_batch_64(run_audit):
     assert run_audit(settings, config).epsilon_lower_bound < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dpzv", "zoo-vfl", "czofo", "vafl", "split", "label-rr"])
 def test_every_method_without_noise_gives_its_labels_away(run_audit, method):
     settings = {"method": method, "privacy.epsilon": float("inf"), "train.directions": 16}

@@ -50,7 +50,7 @@ def test_a_frozen_narrow_encoder_gives_away_its_width_and_no_more(run_audit):
 @pytest.mark.slow
 def test_images_fade_with_fewer_directions_and_vanish_under_upload_noise(run_audit, tmp_path):
     settings = {"audit.directions": [1, 32], "audit.widths": 2, "audit.clients": "client2"}
-    audit = run_audit(DIGITS | settings | {"audit.parts": "features"}, MNIST)
+    audit = run_audit(DIGITS | settings | {"audit.parts": "features", "train.codec": "fp16"}, MNIST)
     few, many, *noised = (run.best_r2 for run in audit.features.runs)
     assert few + 0.3 < many
     assert many > 0.9

@@ -39,6 +39,7 @@ def test_randomised_labels_audit_close_to_their_epsilon(run_audit):
     assert list(audit.skipped) == ["head"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["two", "classes", "regression"])
 @pytest.mark.parametrize("fault", ["none", *LABEL_FAULTS])
 def test_labels_that_are_kept_too_often_are_caught(run_audit, federation, kind, fault):
@@ -53,6 +54,7 @@ def test_labels_that_are_drawn_anew_for_each_request_are_caught(run_audit, monke
     assert run_audit(RANDOMISED | BOUND).verdict == "exceeded"
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 @pytest.mark.parametrize("fault", ["none", "a tenth of the noise"])
 def test_too_little_noise_on_the_sums_or_the_head_is_caught(run_audit, fault):
@@ -64,6 +66,7 @@ def test_too_little_noise_on_the_sums_or_the_head_is_caught(run_audit, fault):
     assert all("deviates" in text for text in (" ".join(audit.summary), audit_page(audit)))
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 @pytest.mark.parametrize("kind", ["classes", "regression"])
 def test_sums_without_noise_give_every_label_away(run_audit, federation, kind):

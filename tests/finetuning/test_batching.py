@@ -45,6 +45,7 @@ def start(folder, family, task, chosen, drop=0):
     return trainer, trainer.create_optimiser(derive_hyperparameters(config, 24), SecretRandom(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "task", "chosen"),
     [
@@ -72,6 +73,7 @@ def test_a_rows_slopes_are_the_same_in_every_sample(folder, family, task, chosen
     assert (whole - clipped_sum(fewer, 1e-3)).norm() <= 1e-3 * (1 + 1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "task", "mode", "clipping"),
     [

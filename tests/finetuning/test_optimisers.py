@@ -26,6 +26,7 @@ def open_optimiser(config):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "clip", "precision"),
     [

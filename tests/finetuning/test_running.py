@@ -16,6 +16,7 @@ from dpzv.finetuning.trainer import TrainingLoop
 from dpzv.runs.process import Interrupted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mezo", "sgd"])
 @pytest.mark.parametrize("mode", ["head", "lora"])
 def test_an_interrupted_run_ends_where_a_whole_one_does(folder, tmp_path, method, mode):
@@ -26,6 +27,7 @@ def test_an_interrupted_run_ends_where_a_whole_one_does(folder, tmp_path, method
     assert finetune(config, tmp_path / "cut", resume=True).test == whole.test
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "optimiser", "skipped"),
     [("dpzero", ZerothOrderOptimiser, 1), ("dp-sgd", FirstOrderOptimiser, 4)],

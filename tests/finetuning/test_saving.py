@@ -59,6 +59,7 @@ def largest_file(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_resuming_a_finished_run_changes_nothing(folder, tmp_path, caplog, method):
     chosen, out = config(folder, tmp_path, method), tmp_path / "run"
@@ -74,6 +75,7 @@ def test_resuming_a_finished_run_changes_nothing(folder, tmp_path, caplog, metho
     assert contents(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_version_1_run_that_lost_its_result_keeps_its_model(folder, tmp_path, method):
     chosen, out = config(folder, tmp_path, method), tmp_path / "run"
@@ -117,6 +119,7 @@ def test_a_finished_run_names_the_file_that_differs(folder, tmp_path, caplog):
     assert "did not save: adapter_config.json" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_finished_run_says_which_data_differ(folder, tmp_path, caplog):
     out = tmp_path / "run"
     result = finetune(config(folder, tmp_path, model__save=False), out)
@@ -144,6 +147,7 @@ def test_both_models_are_scored_on_the_test_rows_that_a_resumed_run_has(folder, 
     assert (cut.test_untrained, cut.test) == (whole.test_untrained, whole.test)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_must_be_whole_and_the_runs_own(folder, tmp_path):
     chosen = reviews.config(folder, {"model.tune": "lora"})
     for name in "ab":
@@ -177,6 +181,7 @@ def test_a_run_that_lost_every_step_saves_no_untrained_model(folder, tmp_path, m
     assert not (out / "server/model").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "message"), [(1, "has steps left"), (3, "not this run's model")])
 def test_another_folder_in_the_models_place_is_left_alone(folder, tmp_path, step, message):
     chosen, out = config(folder, tmp_path), tmp_path / "run"
@@ -206,6 +211,7 @@ def test_no_output_takes_the_place_of_a_ledger_or_a_cache(folder, tmp_path, key,
     assert [path.name for path in contents(tmp_path)] == ["lock"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "settings", "limit"),
     [
@@ -242,6 +248,7 @@ def test_a_model_that_cannot_be_saved_is_found_before_anything_is_charged(folder
     assert not list(tmp_path.rglob("ledger*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("phase", ["training", "scoring"])
 def test_a_disk_that_fills_later_gets_one_line_and_the_run_resumes(folder, tmp_path, method, phase):

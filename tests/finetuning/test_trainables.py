@@ -33,6 +33,7 @@ def plain_loss(model, tokenizer, rows, words):
     return total / len(rows)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("mode", ["full", "head", "top-k", "lora"])
 @pytest.mark.parametrize("method", ["dpzero", "dp-sgd"])
@@ -64,6 +65,7 @@ def test_a_mode_changes_exactly_the_tensors_that_it_names(folder, tmp_path, fami
     assert result.test != result.test_untrained
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "mode"),
     [

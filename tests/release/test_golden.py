@@ -23,6 +23,7 @@ def assert_same_defaults(run, released):
     assert {key: found.get(key) for key in then} == then
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", GOLDEN)
 def test_a_vertical_run_gives_the_released_numbers(case, expected):
     result = dpzv.simulate("tables.toml", "run", settings=REPEATABLE | RELEASED_FORM | GOLDEN[case])

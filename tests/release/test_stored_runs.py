@@ -65,12 +65,14 @@ def test_resuming_a_finished_run_changes_nothing(run):
     assert Path("budget.jsonl").read_bytes() == ledger
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FINISHED)
 def test_a_finished_run_is_reported(name):
     command("report", name, "--out", "page.html")
     assert f"{read_result(name)['test']['auc']:.4f}" in Path("page.html").read_text("utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", RESUMED, indirect=True)
 def test_a_killed_run_ends_as_it_did_under_the_release(run, expected):
     log = Path(run, "server/releases.log").read_bytes()
@@ -104,6 +106,7 @@ def lifetime_keys():
     return set_flags({k: v for k, v in resolved.items() if "lifetime" in k or "ledger" in k})
 
 
+@pytest.mark.slow
 def test_the_lifetime_ledger_keeps_its_two_charges_and_its_limit():
     command("simulate", "--out", "charged", "--resume")
     result = read_result("charged")
@@ -122,6 +125,7 @@ def test_the_marker_beside_a_deleted_ledger_keeps_it_from_starting_anew():
     assert "budget.jsonl" in said
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_runs_and_takes_a_new_cell():
     released, runs = json.loads(Path("sweep/sweep.json").read_text("utf-8")), contents("sweep/runs")
     command("report", "sweep", "--out", "page.html")

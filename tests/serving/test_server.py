@@ -34,6 +34,7 @@ def assert_same(scores, table):
         assert given == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["sealed", "open"])
 def test_scores_equal_those_of_predict_in_one_request_or_in_many_at_once(make_parties, method):
     parties = make_parties(method)
@@ -51,6 +52,7 @@ def test_scores_equal_those_of_predict_in_one_request_or_in_many_at_once(make_pa
     assert parties.score([]) == []
 
 
+@pytest.mark.slow
 def test_a_regression_gives_values_with_their_explanations(make_parties):
     parties = make_parties(**{"server.label_range": [0.0, 5.0]})
     parties.start_all(explain=True)

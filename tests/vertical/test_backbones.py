@@ -50,6 +50,7 @@ def settings(model, **keys):
     return base | {key.replace("__", "."): value for key, value in keys.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["dpzv", "vafl"])
 @pytest.mark.parametrize(
     ("tune", "named"),
@@ -98,6 +99,7 @@ def test_head_mode_runs_the_backbone_once_a_row_and_not_again_with_a_cache(
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -123,6 +125,7 @@ def test_a_resumed_run_ends_with_the_same_weights(tmp_path, model, keys):
     assert all(torch.equal(training.encoder.state_dict()[name], final[name]) for name in final)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tune", ["head", "top-k"])
 def test_text_is_learned_and_new_rows_score_as_the_test_rows_did(tmp_path, model, tune):
     server, clients = frames(400)
@@ -163,6 +166,7 @@ def test_a_check_shows_the_text_column_without_a_pass_over_the_rows(model, monke
     assert (columns, passed) == ([("note", "text", 16), ("x2", "number", 1)], [1])
 
 
+@pytest.mark.slow
 def test_clients_of_three_kinds_learn_together_and_nothing_is_fitted(tmp_path):
     clients = {
         "client1": {"encoder": "cnn", "tune": "top-k", "cache": True},

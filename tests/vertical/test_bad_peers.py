@@ -63,7 +63,7 @@ def test_the_rows_that_a_response_gets_do_not_depend_on_the_files_order(psi, alt
         server.handle("bank", Message("hello", fields=hello))
         server.handle("bank", respond(psi, matching, alter))
         seen.append(server.handle("bank", Message("rows")).keys())
-        assert server.keys == [key for key in keys if key in seen[-1]]  # scores keep the order
+        assert server.asked["bank"] == seen[-1]
     assert seen[0] == seen[1] == seen[2]
     assert len(seen[0]) == rows
 

@@ -109,6 +109,7 @@ def entries(message):
     return sum(tensor.numel() for tensor in message.tensors.values())
 
 
+@pytest.mark.slow
 def test_a_run_resumes_after_either_side_dies_with_an_answer_on_its_way(federation):
     release, upload = federation.release, federation.upload
     doomed = {(party, where) for party in ("server", "bank") for where in (release, upload)}
@@ -136,6 +137,7 @@ def test_a_run_resumes_after_either_side_dies_with_an_answer_on_its_way(federati
     assert again == [first] * len(again) != []
 
 
+@pytest.mark.slow
 def test_a_retry_gets_the_logged_answer(federation):
     def ask_twice(client, request):
         if client.manifest is not None:
@@ -150,6 +152,7 @@ def test_a_retry_gets_the_logged_answer(federation):
     assert [len(federation.answers[name, *federation.release]) for name in CLIENTS] == [2, 2]
 
 
+@pytest.mark.slow
 def test_each_side_bounds_a_message_by_the_plan_before_it_reads_it(federation):
     requests, answers = {federation.upload, federation.release}, {federation.release}
 
@@ -181,6 +184,7 @@ def test_each_side_bounds_a_message_by_the_plan_before_it_reads_it(federation):
     assert ["the plan allows" in failure for failure in federation.failures] == [True] * 3
 
 
+@pytest.mark.slow
 def test_a_message_outside_the_plan_is_refused_and_charges_nothing(federation):
     (kind, _), forged = federation.release, []
 

@@ -40,6 +40,7 @@ def forbid_fitting(monkeypatch):
     monkeypatch.setattr(refitting, "fit_refit", lambda *_: pytest.fail("a model was fitted"))
 
 
+@pytest.mark.slow
 def test_every_row_is_scored_and_those_that_all_have_as_before(run):
     scores = dpzv.predict(run, PATCHY, missing="fallback")
     assert scores["missing_at"].tolist() == LACKERS

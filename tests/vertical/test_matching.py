@@ -36,6 +36,7 @@ def rename_rows(parties, renamed):
     return ids
 
 
+@pytest.mark.slow
 def test_three_clients_match_exactly_and_only_plain_matching_shows_ids(parties, matching):
     ids = rename_rows(parties, dict.fromkeys(("server", *CLIENTS), 40))
     common = set.intersection(*ids.values())

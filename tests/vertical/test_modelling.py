@@ -114,6 +114,7 @@ def test_weights_move_the_refit_head_as_far_as_they_should(tmp_path):
         assert scores["probability_yes"].mean() == pytest.approx(share, abs=0.06)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "protocol", [*PROTOCOLS, pytest.param("encrypted", marks=pytest.mark.seal)]
 )

@@ -93,6 +93,7 @@ def test_the_tuned_model_alone_gives_away_training_without_privacy(tmp_path):
     assert audit.figures["epsilon_lower_bound_model"] > 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["mezo", "dp-sgd"])
 @pytest.mark.parametrize("tune", ["full", "head", "top-k", "lora"])
 @pytest.mark.parametrize("task", ["prompt", "classifier", "next-token"])
@@ -108,6 +109,7 @@ def test_every_task_and_mode_is_audited(method, tune, task, tmp_path):
     assert sum("does not apply" in line and why in line for line in audit.summary) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampling", ["poisson", "shuffle"])
 def test_a_coin_is_one_step_between_the_claimed_neighbours(sampling, tmp_path, monkeypatch):
     settings = {"method": "dp-sgd", "privacy.sampling": sampling, "audit.parts": "model"}
@@ -192,6 +194,7 @@ def test_an_audit_is_charged_once_and_never_resumed(tmp_path):
     assert [round(run["epsilon"], 2) for run in read_chain(tmp_path / "ledger")[0][1:]] == [1]
 
 
+@pytest.mark.slow
 def test_a_refutation_survives_an_interruption(tmp_path, monkeypatch):
     def interrupted(self, step, released):
         raise KeyboardInterrupt

@@ -84,6 +84,7 @@ def test_a_model_without_privacy_gives_up_listed_secrets_and_no_file_does(tmp_pa
     assert not any(text in file for text in texts for file in files)
 
 
+@pytest.mark.slow
 def test_a_private_run_keeps_a_secret_of_one_record_and_says_what_epsilon_covers(tmp_path):
     write_secrets(tmp_path / "secrets.csv")
     settings = LISTED | LEARN | {"method": "dp-sgd", "train.steps": 5, "audit.repeats": [1, 3]}

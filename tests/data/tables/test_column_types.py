@@ -152,6 +152,7 @@ def test_categories(column, monkeypatch):
         categories(table, "x")
 
 
+@pytest.mark.slow
 @quick
 @given(st.text() | st.text("01.,e+-", max_size=6))
 def test_a_key_is_its_own_key(text):

@@ -33,6 +33,7 @@ def assert_matches_autograd(model, clipping, tolerance=1e-9):
     assert error(ours, clipped_sum(gradients, clip) / 4) < tolerance
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("family", FAMILIES)
@@ -78,6 +79,7 @@ def test_micro_batches_give_the_whole_batchs_release_noise_and_all(clipping):
     assert torch.equal(release(model, parts, 1.0, clipping, multiplier=1e-3), whole)
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])
 @settings(max_examples=8, deadline=None, derandomize=True)

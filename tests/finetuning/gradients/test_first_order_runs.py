@@ -32,6 +32,7 @@ def assert_same_moves(folder, one, other):
     assert torch.dist(one, other) < 0.02 * torch.dist(start, one)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 def test_next_token_training_equals_a_plain_loop_over_examples(folder, tmp_path, tied):
     settings = NOISELESS | {"model.tie_embeddings": tied, "train.micro_batch": 5}
@@ -61,6 +62,7 @@ def test_next_token_training_equals_a_plain_loop_over_examples(folder, tmp_path,
     assert_same_moves(folder, ours, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"privacy.clipping": "per-sample"}, {"train.pad": True}, {"train.micro_batch": 1}],
@@ -72,6 +74,7 @@ def test_how_the_work_is_done_does_not_change_the_model(folder, tmp_path, change
     assert_same_moves(folder, usual, tuned(folder, tmp_path / "other", settings | change)[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", KINDS)
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 def test_a_saved_model_stays_tied_or_untied_through_a_second_run(folder, tmp_path, family, tied):
@@ -84,6 +87,7 @@ def test_a_saved_model_stays_tied_or_untied_through_a_second_run(folder, tmp_pat
     assert result.model.tuned_weights == sum(p.numel() for p in second.parameters())
 
 
+@pytest.mark.slow
 def test_a_noisy_run_goes_through_empty_batches_and_an_interruption(folder, tmp_path, monkeypatch):
     settings = {"method": "dp-sgd", "train.batch_size": 1, "train.steps": 12}
     settings |= {"privacy.epsilon": 0.1, "privacy.insecure_noise_seed": 0}

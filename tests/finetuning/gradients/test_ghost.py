@@ -40,6 +40,7 @@ def assert_norms_match_autograd(model, form):
     holds()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("family", ["gpt2", "roberta"])
 def test_ghost_norms_equal_those_of_per_example_autograd(family, tied):

@@ -56,6 +56,7 @@ def test_fake_tensors_catch_a_stray_cpu_tensor():
         torch.ones(3, device=CUDA) + torch.ones(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [{}, {"model.encoder": "mlp"}, {"method": "zoo-vfl"}, {"method": "vafl"}, {"method": "czofo"}],

@@ -53,6 +53,7 @@ def answer(rig, client, request):
     return found.tensors["reply"].double() * len(request.tensors["embeddings"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("scale", [1.0, 1e4])
 def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, form, scale):
@@ -70,6 +71,7 @@ def test_one_label_moves_a_reply_by_at_most_twice_the_clip(tmp_path, silent, for
     assert 0.005 < (sums[0] - sums[1]).norm() <= 0.02 * 1.02  # the rest is the grid's rounding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_replies_carry_the_noise_that_the_result_reports(tmp_path, form):
     directions = 2000 + form.get("train.directions", 0)
@@ -114,6 +116,7 @@ def test_the_head_trains_on_secret_padded_samples_with_the_planned_noise(tmp_pat
     assert np.mean(samples) == pytest.approx(42, abs=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", [*GAUSSIAN_METHODS, "frozen"])
 def test_reported_epsilon_covers_every_release_that_was_made(tmp_path, method):
     with Rig(tmp_path, {"method": method, "train.epochs": 1.5, "head.batch_size": 100}) as rig:
@@ -149,6 +152,7 @@ def test_a_repeated_step_gets_the_logged_reply_and_changes_nothing(tmp_path):
         assert rig.side.releases.charged == charged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "forge",
     [
@@ -194,6 +198,7 @@ def test_a_non_finite_row_counts_exactly_as_a_row_of_zeros(tmp_path, tensor, bad
     assert torch.equal(*replies)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wild", [math.nan, math.inf, 3e38])
 def test_a_wild_client_corrupts_nothing(tmp_path, wild):
     def spoil(client, message):
@@ -246,6 +251,7 @@ def test_without_its_sums_a_run_is_the_same_for_any_labels(tmp_path, monkeypatch
     assert stored[0] == stored[1]
 
 
+@pytest.mark.slow
 def test_noise_never_comes_from_the_seed(tmp_path):
     def run(name, settings):
         with Rig(tmp_path / name, settings) as rig:
@@ -289,6 +295,7 @@ STATED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "protects"),
     [

@@ -68,6 +68,7 @@ def test_the_log_of_replies_rebuilds_an_encoder(tmp_path):
     assert torch.equal(weights(start), weights(live.encoder))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "count"), [("unit", 8), ("dense", 8), ("shared", 8), ("shared", 7), ("shared", 1)]
 )

@@ -29,6 +29,7 @@ def upload_bytes(rig):
     return len(codec.wire.Frame.FromString(codec.encode(request)[0]).data) / ROWS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "directions", "size"),
     [

@@ -170,6 +170,7 @@ def test_no_kill_outside_a_release_changes_the_result(tmp_path, monkeypatch, set
         assert len(crashing.masks) > len(calm.masks)  # a new key needs a new request
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "stream", "lost"),
     [
@@ -192,6 +193,7 @@ def test_a_kill_between_the_charge_and_the_log_loses_that_release_alone(
     assert stream == "@labels" or result["test"]["auc"] > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CHANNELS)
 def test_a_full_disk_is_named_and_loses_no_release(tmp_path, monkeypatch, settings):
     """Each file has no room at the first write to it that follows the plan."""

@@ -78,6 +78,7 @@ def encrypted(request, tmp_path_factory):
     return values, reach, settings, releases, rig
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 def test_one_label_moves_each_release_by_at_most_twice_the_clip(encrypted, tmp_path):
     values, reach, settings, releases, rig = encrypted
@@ -93,6 +94,7 @@ def test_one_label_moves_each_release_by_at_most_twice_the_clip(encrypted, tmp_p
         assert 0.5 * reach < np.linalg.norm(moved) <= reach + rounding
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 def test_each_release_has_noise_of_its_own_of_the_reported_size(encrypted, tmp_path, monkeypatch):
     values, reach, settings, releases, rig = encrypted
@@ -110,6 +112,7 @@ def test_each_release_has_noise_of_its_own_of_the_reported_size(encrypted, tmp_p
     assert len({tuple(draw[:2].round(2)) for draw in draws}) == len(STREAMS)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CHANNELS)
 def test_labels_reach_clients_and_the_private_head_through_the_releases_alone(tmp_path, settings):
     def heard(rig):
@@ -134,6 +137,7 @@ def test_labels_reach_clients_and_the_private_head_through_the_releases_alone(tm
         )
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 @pytest.mark.parametrize(("epsilon", "rounds"), [(1.0, 1), (0.25, 3)])
 def test_the_reported_epsilon_is_the_closed_forms_for_every_release(
@@ -188,6 +192,7 @@ def test_randomised_labels_are_reported_as_holding_against_any_client(tmp_path):
     assert (privacy["holds_against"], privacy["events"]) == ("any client", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CHANNELS)
 def test_only_the_insecure_seed_repeats_a_run_bit_for_bit(tmp_path, settings):
     def run(name, more):

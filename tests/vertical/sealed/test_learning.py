@@ -190,6 +190,7 @@ def test_the_likelihood_agrees_with_autograd(keep):
     assert torch.allclose(likelihood.curvature(logits[None], torch.eye(4))[0], fisher, atol=1e-6)
 
 
+@pytest.mark.slow
 @tasks
 @channels
 def test_the_head_comes_close_to_a_pooled_linear_model(task, encrypted):
@@ -315,6 +316,7 @@ DEGENERATE = {
 }
 
 
+@pytest.mark.slow
 @tasks
 @pytest.mark.parametrize("name", DEGENERATE)
 def test_degenerate_tables_give_finite_predictions_under_any_noise(task, name):

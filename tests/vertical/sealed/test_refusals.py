@@ -192,6 +192,7 @@ def test_a_server_gets_few_requests_by_claiming_restarts_even_if_the_client_rest
     assert len(set(sent)) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.seal
 @pytest.mark.parametrize(
     ("kind", "alter", "why"),
