@@ -37,7 +37,7 @@ NOTCHES = {
 MARGIN = 0.002  # smaller gains are the noise between runs
 
 
-def no_refit(inputs, targets, task, own_columns, seed, weights):
+def no_refit(inputs, targets, task, own_columns, seed, weights, trees):
     """The search scores the private head only, so the refit head would be wasted time."""
     width = inputs.shape[1]
     members = [Member(1, [width, task.outputs])]

@@ -1,13 +1,14 @@
 """The refit head: the best model that the server can fit on the true labels, without privacy.
 
-It blends linear models and early-stopped networks. Every choice is made on held-out folds of the
-training rows. Nothing here may ever reach a client, or be loaded back into training.
+It blends linear models, early-stopped networks and boosted trees. Every choice is made on held-out
+folds of the training rows. Nothing here may ever reach a client, or be loaded back into training.
 """
 
 import copy
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,12 +18,14 @@ from torch import Tensor, nn
 from dpzv.models.adamw import AdamW
 from dpzv.models.custom import seeded
 from dpzv.models.task import Loss, Task
+from dpzv.models.trees import Trees, fit_trees
 
 _PENALTIES = (0.3, 3.0, 30.0, 300.0)  # on the sum of the rows' losses
 _LINEAR_ROWS = 30_000
 _HELD_OUT_ROWS = 20_000
 _CHUNK = 16_384
 _PATIENCE = 8
+_FEWEST_TREE_ROWS, _MOST_TREE_ROWS, _MOST_TREE_COLUMNS = 5_000, 60_000, 512
 
 
 class Member(nn.Module):
@@ -31,6 +34,7 @@ class Member(nn.Module):
     def __init__(self, folds: int, sizes: Sequence[int]) -> None:
         super().__init__()
         self.sizes = list(sizes)
+        self.layout = [folds, self.sizes]
         shapes = list(itertools.pairwise(sizes))
         self.weights = nn.ParameterList(
             torch.randn(folds, rows, columns) / math.sqrt(rows) for rows, columns in shapes
@@ -51,19 +55,19 @@ class Refit(nn.Module):
     scale: Tensor
     shares: Tensor
 
-    def __init__(self, mean: Tensor, scale: Tensor, members: Sequence[Member], shares: Tensor):
+    def __init__(
+        self, mean: Tensor, scale: Tensor, members: Sequence[Member | Trees], shares: Tensor
+    ):
         super().__init__()
         self.members = nn.ModuleList(members)
-        self.layout = [[len(member.weights[0]), member.sizes] for member in members]
+        self.layout = [member.layout for member in members]
         for name, tensor in {"mean": mean, "scale": scale, "shares": shares}.items():
             self.register_buffer(name, tensor)
 
     @classmethod
-    def restore(
-        cls, layout: Sequence[tuple[int, Sequence[int]]], state: Mapping[str, Tensor]
-    ) -> "Refit":
+    def restore(cls, layout: Sequence[Any], state: Mapping[str, Tensor]) -> "Refit":
         with seeded(0):
-            members = [Member(folds, sizes) for folds, sizes in layout]
+            members = [Trees(**its) if isinstance(its, dict) else Member(*its) for its in layout]
         refit = cls(state["mean"], state["scale"], members, state["shares"])
         refit.load_state_dict(state)
         return refit
@@ -83,11 +87,13 @@ def fit_refit(
     seed: int,
     weights: Tensor | None = None,
     copies: int = 1,
+    trees: bool = False,
 ) -> tuple[Refit, Refit | None]:
     """The joint model, and the model of the first `own_columns` inputs alone, if there are any.
 
     The second one's members are in the first one's blend, so clients that add nothing do no harm.
     Only the ratios of the rows' `weights` count. Each run of `copies` rows stays in one fold.
+    `trees` adds boosted trees where they pay, which is for inputs that are a table's own columns.
     """
     with seeded(seed), torch.enable_grad():
         mean, scale = inputs.mean(0), inputs.std(0)
@@ -95,8 +101,8 @@ def fit_refit(
         scale = scale.clamp(min=max(0.5 * float(scale.median()), 1e-6))
         weights = inputs.new_ones(len(inputs)) if weights is None else weights / weights.mean()
         folds = _Folds((inputs - mean) / scale, targets, task, weights.to(inputs), copies)
-        alone = folds.members(own_columns) if own_columns else []
-        joint = alone + folds.members(inputs.shape[1])
+        alone = folds.members(own_columns, trees) if own_columns else []
+        joint = alone + folds.members(inputs.shape[1], trees)
         own = slice(own_columns)
         return (
             Refit(mean, scale, joint, folds.blend(joint)),
@@ -144,12 +150,18 @@ class _Folds:
         folds = torch.arange(self.count, device=inputs.device)[:, None]
         self.trains = (position != folds) * self.weights  # [folds, rows]
 
-    def members(self, columns: int) -> list[Member]:
+    def members(self, columns: int, trees: bool) -> list[Member | Trees]:
         penalties = _PENALTIES if self.count > 1 else _PENALTIES[1:2]  # many rows need no search
         linear = min((self._linear(columns, penalty) for penalty in penalties), key=self._score)
-        return [linear, self._network(columns)]
+        members: list[Member | Trees] = [linear, self._network(columns)]
+        suited = self.rows >= _FEWEST_TREE_ROWS and columns <= _MOST_TREE_COLUMNS
+        if trees and suited and self.outputs <= 2:
+            rows = slice(-_MOST_TREE_ROWS, None)
+            sample = self.inputs[rows, :columns], self.targets[rows], self.trains[:, rows]
+            members.append(fit_trees(*sample, self.loss, self.outputs))
+        return members
 
-    def blend(self, members: Sequence[Member]) -> Tensor:
+    def blend(self, members: Sequence[nn.Module]) -> Tensor:
         """Shares that sum to 1, by exponentiated gradient steps on the held-out loss."""
         outputs = torch.stack([self._held_out(member) for member in members])
         logits = outputs.new_zeros(len(members), requires_grad=True)

@@ -163,10 +163,12 @@ def unmatched_rows(
     return Sample.of(features, labels.values[found], weights)
 
 
-def fit(sample: Sample, task: Task, seed: int, copies: int = 1) -> Refit:
-    device = sample.inputs.device
+def fit(sample: Sample, spec: ServerSpec, seed: int, copies: int = 1) -> Refit:
+    task, device = spec.task, sample.inputs.device
     targets, weights = task.targets(sample.labels).to(device), sample.weights.to(device)
-    return fit_refit(sample.inputs, targets, task, 0, seed, weights, copies)[0]
+    return fit_refit(sample.inputs, targets, task, 0, seed, weights, copies, spec.own_features > 0)[
+        0
+    ]
 
 
 def write_refit(files: PartyFiles, name: str, refit: Refit) -> None:
@@ -325,7 +327,7 @@ class RefitModels:
         return self._fit(Sample(self._masked(inputs, present), labels, weights), copies)
 
     def _fit(self, sample: Sample, copies: int = 1) -> Refit:
-        return fit(sample, self._spec.task, self._seed, copies)
+        return fit(sample, self._spec, self._seed, copies)
 
     def _fit_once(self, name: str, make: Callable[[], Refit]) -> Refit:
         if name not in self._fitted:

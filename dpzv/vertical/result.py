@@ -106,9 +106,10 @@ def _fit(spec: ServerSpec, rows: RefitRows, seed: int) -> tuple[Refit, Refit | N
     """The refit head, and the server's model without any client if it has columns."""
     task, train = spec.task, rows.train
     targets = task.targets(train.labels).to(train.inputs.device)
-    refit, alone = fit_refit(train.inputs, targets, task, spec.own_features, seed, train.weights)
+    own = spec.own_features
+    refit, alone = fit_refit(train.inputs, targets, task, own, seed, train.weights, trees=own > 0)
     if alone is not None and len(rows.unmatched):
-        alone = fit(rows.server_alone, task, seed)
+        alone = fit(rows.server_alone, spec, seed)
     return refit, alone
 
 

@@ -16,6 +16,7 @@ from dpzv.data import encoding
 from dpzv.data.dataset import Preprocessing
 from dpzv.data.encoding import ColumnCode
 from dpzv.models.custom import seeded
+from dpzv.models.trees import quantile_knots
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -215,7 +216,7 @@ def _table_ramps(rows: Tensor, columns: Sequence[ColumnCode], first: int) -> lis
             ("values", index, rows[:, index].aminmax(), _INDICATOR) for index in indicators
         ]
         if code.kind != "category":
-            knots = _knots(rows[:, first], bins)
+            knots = quantile_knots(rows[:, first], bins)
             # A column of rare outliers is not blown up to the spread of the others.
             spread = max(float(rows[:, first].std(correction=0) / (knots[-1] - knots[0])), 0.1)
             spans.append(("line", first, (knots[0], knots[-1]), _LINE / spread))
@@ -231,19 +232,6 @@ def _table_ramps(rows: Tensor, columns: Sequence[ColumnCode], first: int) -> lis
                 )
         first = end
     return sorted(sorted(ramps, key=lambda ramp: -ramp.variance)[:_MOST_RAMPS])
-
-
-def _knots(values: Tensor, bins: int) -> Tensor:
-    """The ends of at most `bins` bins. A common value counts for little, to leave the rest some."""
-    distinct: Tensor
-    distinct, counts = values.unique(return_counts=True)
-    bins = max(bins, 1)
-    if len(distinct) <= bins + 1:
-        return distinct
-    mass = counts.double().clamp(max=len(values) / bins).cumsum(0)
-    inner = torch.searchsorted(mass / mass[-1], torch.arange(1, bins).double() / bins)
-    knots: Tensor = torch.cat([distinct[:1], distinct[inner], distinct[-1:]]).unique()
-    return knots
 
 
 def _principal_axes(rows: Tensor, count: int, whitening: float = 0.0) -> Tensor:
