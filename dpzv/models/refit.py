@@ -25,6 +25,7 @@ _LINEAR_ROWS = 30_000
 _HELD_OUT_ROWS = 20_000
 _CHUNK = 16_384
 _PATIENCE = 8
+_WIDE = 4096
 _FEWEST_TREE_ROWS, _MOST_TREE_ROWS, _MOST_TREE_COLUMNS = 5_000, 60_000, 512
 
 
@@ -153,6 +154,8 @@ class _Folds:
     def members(self, columns: int, trees: bool) -> list[Member | Trees]:
         penalties = _PENALTIES if self.count > 1 else _PENALTIES[1:2]  # many rows need no search
         linear = min((self._linear(columns, penalty) for penalty in penalties), key=self._score)
+        if columns > max(self.rows, _WIDE):  # a network would take minutes, and only overfit
+            return [linear]
         members: list[Member | Trees] = [linear, self._network(columns)]
         suited = self.rows >= _FEWEST_TREE_ROWS and columns <= _MOST_TREE_COLUMNS
         if trees and suited and self.outputs <= 2:
