@@ -267,7 +267,11 @@ class _Flat:
     def backward(self, slopes: Tensor) -> None:
         """From the derivatives by the outputs of the latest pass."""
         for layer, inputs in reversed(list(enumerate(self._inputs))):
-            torch.bmm(inputs.mT, slopes, out=self.weight_gradients[layer])
+            gradient = self.weight_gradients[layer]
+            if len(self._inputs) == 1:  # the folds share their inputs, so one product serves all
+                gradient.copy_((slopes.mT.contiguous() @ inputs[0]).mT)
+            else:
+                torch.bmm(inputs.mT, slopes, out=gradient)
             torch.sum(slopes, 1, keepdim=True, out=self._bias_gradients[layer])
             if layer:
                 slopes = torch.bmm(slopes, self.weights[layer].mT).mul_(inputs.sign_())
