@@ -50,6 +50,7 @@ def loaded_by(modules):
     return {name.partition(".")[0] for name in python("-c", code).split()}
 
 
+@pytest.mark.slow
 def test_imports_point_down_the_layers_only():
     own = [
         (path, part, name.split(".")[1]) for path, part, name in imports() if name[:5] == "dpzv."
@@ -57,6 +58,7 @@ def test_imports_point_down_the_layers_only():
     assert [(path, name) for path, part, name in own if DEPTH[name] < DEPTH[part]] == []
 
 
+@pytest.mark.slow
 def test_no_two_parts_of_a_layer_import_each_other():
     edges = {(part, name.split(".")[1]) for _, part, name in imports() if name[:5] == "dpzv."}
     graph = {part: {b for a, b in edges if a == part != b} for part in DEPTH}
@@ -66,6 +68,7 @@ def test_no_two_parts_of_a_layer_import_each_other():
     assert not {(a, b) for a, b in edges if a != b and {a, b} <= front_ends}
 
 
+@pytest.mark.slow
 def test_parties_know_no_sockets_and_nothing_pickles():
     found = {(part, name.partition(".")[0]) for _, part, name in imports()}
     assert not {name for _, name in found} & {"pickle", "multiprocessing", "joblib", "shelve"}

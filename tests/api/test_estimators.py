@@ -44,6 +44,7 @@ def test_the_default_is_sealed_and_classes_keep_their_spelling_and_order():
         model.predict(FRAME[FRAME.columns[::-1]])
 
 
+@pytest.mark.slow
 def test_a_pipeline_is_cross_validated_and_leaves_no_folder(folders):
     model = dpzv.VerticalClassifier({"a": [0], "b": slice(1, None)}, settings=OPEN)
     pipeline = make_pipeline(StandardScaler(), model)

@@ -56,6 +56,7 @@ def test_an_audit_that_refutes_its_claim_warns_and_returns(federation, tmp_path,
     assert "REFUTED" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_sweep_with_a_bad_cell_returns_and_becomes_a_frame(federation, tmp_path, caplog):
     (spec := federation.with_name("spec.toml")).write_text(SPEC)
     out = tmp_path / "sweep"

@@ -31,6 +31,7 @@ def dataset(**columns):
     return datasets.Dataset.from_dict(columns)
 
 
+@pytest.mark.slow
 def test_arrays_train_and_predict_as_frames_with_ids_do(tmp_path):
     ids = np.arange(120)
     keyed = {"a": frame(A, id=ids)[::-1], "b": frame(B, id=ids)}

@@ -56,6 +56,7 @@ def test_the_exact_false_alarm_rate_on_randomised_response_is_just_within_five_p
     assert 0.025 < rate <= 0.05
 
 
+@pytest.mark.slow
 def test_false_alarms_on_simulated_mechanisms_of_known_epsilon():
     random, mu = np.random.default_rng(1), gaussian_mu(1.0, 1e-5)
     alarms = {"response": 0, "gaussian": 0}

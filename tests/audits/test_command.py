@@ -108,6 +108,7 @@ def test_only_runs_on_real_labels_are_charged_and_all_or_none(federation, tmp_pa
     assert charged_after({"audit.parts": "bound", "privacy.epsilon": 8.0}) == [1.0]
 
 
+@pytest.mark.slow
 def test_the_bounds_never_see_a_real_label(run_audit, federation):
     before = run_audit({"audit.parts": "bound", "privacy.epsilon": 8.0})
     path = federation.parent / "labels.csv"

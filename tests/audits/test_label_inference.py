@@ -25,6 +25,7 @@ def test_first_order_replies_give_labels_away_unless_they_are_noised(run_audit, 
     assert "does not hold" in audit_page(audit)  # the noise is seeded
 
 
+@pytest.mark.slow
 def test_labels_that_no_feature_predicts_leak_through_replies_alone(run_audit, federation):
     path = federation.parent / "labels.csv"
     pd.read_csv(path).assign(y=np.random.default_rng(0).random(600)).to_csv(path, index=False)

@@ -39,6 +39,7 @@ def test_a_table_is_rebuilt_exactly_from_twenty_rows(run_audit, federation, tmp_
     assert "<script>" not in page
 
 
+@pytest.mark.slow
 def test_a_frozen_narrow_encoder_gives_away_its_width_and_no_more(run_audit):
     settings = {"method": "frozen", "model.init": "random", "audit.widths": [1, 4]}
     narrow, wide = run_audit(settings | {"audit.parts": "features"}).features.runs

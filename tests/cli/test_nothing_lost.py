@@ -48,6 +48,7 @@ def flip(path, at):
     Path(path).write_bytes(content)
 
 
+@pytest.mark.slow
 def test_scores_replace_no_input_ledger_or_file_of_a_run(dpzv, here):
     (here / "link.csv").symlink_to("files/labels.csv")
     (here / "hard.csv").hardlink_to("life.csv")
@@ -165,6 +166,7 @@ def test_resuming_a_run_on_digits_trains_no_control(dpzv, tmp_path):
     assert not Path("run/frozen.control").exists()
 
 
+@pytest.mark.slow
 def test_what_derives_from_rows_is_for_its_owner_alone(dpzv, here):
     dpzv(f"{PREDICT} run/scores.csv")
     dpzv("report run")
@@ -172,6 +174,7 @@ def test_what_derives_from_rows_is_for_its_owner_alone(dpzv, here):
     assert shared <= {"config.resolved.toml"}
 
 
+@pytest.mark.slow
 def test_a_round_of_prediction_is_spent_only_on_scores(dpzv, tmp_path):
     config = write_federation(tmp_path / "files", rows=200)
     ranges = {

@@ -12,6 +12,7 @@ from dpzv.finetuning.config import load_finetune
 from dpzv.finetuning.running import finetune
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -24,6 +24,7 @@ def test_add_or_remove_gives_the_check_value():
     assert found == pytest.approx(0.900, abs=2e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("epsilon", [0.5, 6.0])
 def test_opacus_agrees_with_the_calibrated_plan(epsilon):

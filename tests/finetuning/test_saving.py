@@ -95,6 +95,7 @@ def test_a_version_1_run_that_lost_its_result_keeps_its_model(folder, tmp_path, 
     assert weights.stat().st_ino == inode
 
 
+@pytest.mark.slow
 def test_a_finished_run_names_the_file_that_differs(folder, tmp_path, caplog):
     chosen, out = config(folder, tmp_path), tmp_path / "run"
     finetune(chosen, out)
@@ -169,6 +170,7 @@ def test_a_checkpoint_must_be_whole_and_the_runs_own(folder, tmp_path):
         finetune(chosen, tmp_path / "b", resume=True)
 
 
+@pytest.mark.slow
 def test_a_run_that_lost_every_step_saves_no_untrained_model(folder, tmp_path, monkeypatch):
     chosen, out = config(folder, tmp_path), tmp_path / "run"
     with monkeypatch.context() as killed:

@@ -118,6 +118,7 @@ def test_next_token_loss_is_the_models_own_and_falls(folder, tmp_path):
     assert result.test["perplexity"] < 0.5 * result.test_untrained["perplexity"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("megabytes", "passes"), [(0, 2), (10, 1)])
 def test_a_frozen_prefix_runs_once_a_step_or_once_in_all(folder, megabytes, passes):
     settings = {"model.tune": "top-k", "model.cache_megabytes": megabytes, "train.directions": 3}

@@ -69,6 +69,7 @@ def standardised(values):
     return torch.nn.functional.layer_norm(values, values.shape[-1:])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["roberta", "gpt2"])
 def test_padded_rows_give_what_each_text_gives_alone(models, family):
     backbone, tokens = load(models, family)

@@ -65,6 +65,7 @@ def test_plain_releases_match_the_closed_form(z, count, delta):
     assert exact * (1 - 1e-6) <= found <= exact * 1.002
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [0.001, 0.25, 1.0, 8.0, 100.0])
 def test_calibration_spends_the_budget_and_no_more(epsilon):
     plan = with_noise(draft(), epsilon, 0.3)

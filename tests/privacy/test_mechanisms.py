@@ -29,6 +29,7 @@ def mechanism(clip, multiplier, seed=0):
     return GaussianMechanism(Noise(clip=clip, multiplier=multiplier), SecretRandom(seed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(one=WILD, other=WILD, clip=st.floats(0.01, 100))

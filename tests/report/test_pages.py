@@ -104,6 +104,7 @@ def regrid(sweep, labels, epsilons):
     return sweep | {"keys": keys, "cells": cells, "runs": [], "winners": [], "selection": selection}
 
 
+@pytest.mark.slow
 def test_a_sweeps_page_and_plots_take_any_text(sweep, tmp_path):
     sweep = regrid(sweep, ["$\\nope{$", AWKWARD], [8, "inf"])
     storage.write_json(tmp_path / "sweep.json", sweep)

@@ -49,6 +49,7 @@ def counted_by_client(folder):
     return tuple({kind: t.bytes for kind, t in way.items()} for way in (own.sent, own.received))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_a_client_alone_reports_the_bytes_that_the_server_counted(tmp_path, protocol):
     if protocol == "encrypted":

@@ -25,6 +25,7 @@ def page_of(folder, fields):
     return Page(write_report(folder))
 
 
+@pytest.mark.slow
 def test_the_page_has_what_a_review_asks_for(result, tmp_path):
     page, name = page_of(tmp_path, result), f"“yes{AWKWARD}”"
     found, counts = result["discrimination"]["refit"], result["decision"]["test"]

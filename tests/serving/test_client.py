@@ -30,6 +30,7 @@ def settle(watched):
     return watched.uploads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spoil", "warning"),
     [
@@ -113,6 +114,7 @@ def refusal(parties, **options):
     return error
 
 
+@pytest.mark.slow
 def test_upload_noise_refuses_to_serve_whether_the_config_or_the_run_has_it(make_parties):
     columns = {f"x{number}": {"range": [-5.0, 5.0]} for number in range(4)}
     stated = {f"clients.{name}.columns": columns for name in ("bank", "telecom")}

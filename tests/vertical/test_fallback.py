@@ -59,6 +59,7 @@ def test_a_fallback_uses_the_clients_that_remain_and_meets_the_target_itself(run
     assert aucs[0] > aucs[1] > aucs[2] > 0.75
 
 
+@pytest.mark.slow
 def test_a_fallback_is_fitted_once_and_the_same_wherever_it_is(run, tmp_path, monkeypatch):
     first = dpzv.predict(run, PATCHY, missing="fallback")
     copy = shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("fallback-*"))

@@ -84,6 +84,7 @@ def test_check_matches_ids_and_spends_and_writes_nothing(parties, matching, caps
     assert set(parties.folder.rglob("*")) == before
 
 
+@pytest.mark.slow
 def test_a_failed_match_shows_no_party_anothers_ids(parties, matching, logs):
     rename_rows(parties, {"server": 5, "bank": 590, "shop": 5, "telecom": 5})
     config = parties.config()

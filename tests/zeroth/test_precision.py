@@ -123,6 +123,7 @@ def folder(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tune", ["full", "top-k", "lora"])
 def test_bf16_slopes_of_a_loss_over_the_vocabulary_point_as_the_fp32_ones(folder, tune, device):

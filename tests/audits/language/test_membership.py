@@ -85,6 +85,7 @@ def test_one_direction_on_poisson_samples_is_caught_without_noise(tmp_path, monk
     assert audit.verdict == "exceeded"
 
 
+@pytest.mark.slow
 def test_the_tuned_model_alone_gives_away_training_without_privacy(tmp_path):
     settings = {"method": "sgd", "train.steps": 60, "train.batch_size": 110, "audit.parts": "model"}
     settings |= {"train.learning_rate": 0.02, "data.train_rows": 10}
@@ -180,6 +181,7 @@ def test_a_few_sampled_canaries_get_their_exact_posterior():
     assert attack.scores() == pytest.approx(np.log(likelihoods @ ways / (likelihoods @ (1 - ways))))
 
 
+@pytest.mark.slow
 def test_an_audit_is_charged_once_and_never_resumed(tmp_path):
     settings = DP_SGD | BOUND | {"audit.canaries": 6, "train.steps": 1}
     settings |= {"privacy.ledger": str(tmp_path / "ledger"), "privacy.lifetime_epsilon": 1.5}

@@ -65,6 +65,7 @@ def test_the_search_finds_the_prompts_that_trying_them_all_does(generator):
     assert shortest_prompt(generator, SecretTokens([], [5], list(never), []), options, 0) is None
 
 
+@pytest.mark.slow
 def test_a_model_without_privacy_gives_up_listed_secrets_and_no_file_does(tmp_path):
     write_secrets(tmp_path / "secrets.csv")
     audit = language_audits.run(tmp_path, LISTED | LEARN)

@@ -204,6 +204,7 @@ def tiny_blocks():
         yield
 
 
+@pytest.mark.slow
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(
     cells=st.lists(st.tuples(*[st.text('aé ,;\t"\n', max_size=5)] * 2), min_size=1, max_size=12),

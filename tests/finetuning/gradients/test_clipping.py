@@ -102,6 +102,7 @@ def test_the_bound_holds_in_float32(clipping):
         assert float(ours.double().norm()) == pytest.approx(0.01, rel=1e-7)  # .grad's rounding
 
 
+@pytest.mark.slow
 @both_kinds
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 @pytest.mark.parametrize("cause", ["token", "loss", "gradient"])

@@ -185,6 +185,7 @@ def test_no_step_is_answered_after_the_last(tmp_path):
         rig.handle("bank", rig.request("bank", 16))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tensor", ["embeddings", "differences"])
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_a_non_finite_row_counts_exactly_as_a_row_of_zeros(tmp_path, tensor, bad):
@@ -327,6 +328,7 @@ def test_with_stated_columns_one_row_changes_only_its_own_embedding(tmp_path):
     assert (fills[0] != fills[1]).any(1).sum() == 1
 
 
+@pytest.mark.slow
 def test_the_published_accounting_is_never_reported_as_true(tmp_path):
     settings = {"privacy.accounting": "paper", "privacy.epsilon": 1.0}
     with Rig(tmp_path / "a", settings) as rig:

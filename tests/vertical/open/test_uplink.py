@@ -54,6 +54,7 @@ def test_a_row_takes_the_bytes_that_its_form_says(tmp_path, settings, directions
         assert (rig.side.terms.directions, upload_bytes(rig)) == (directions, size)
 
 
+@pytest.mark.slow
 def test_one_client_without_the_extension_gives_all_the_terms_of_protocol_1(tmp_path):
     def unaware(client, message):
         return dataclasses.replace(message, extensions=()) if client == "telecom" else message
@@ -80,6 +81,7 @@ def test_unset_keys_are_compared_as_protocol_1_does_and_not_offered():
     assert not OLD_FORM.keys() & offered_settings(unset, "bank")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True])
 def test_a_run_resumes_in_the_form_that_it_began_with(tmp_path, monkeypatch, shared):
     with monkeypatch.context() as patch:

@@ -162,6 +162,7 @@ def test_one_client_trains_in_a_process_of_its_own(tmp_path):
     assert result["test"]["auc"] > 0.7
 
 
+@pytest.mark.slow
 @quick
 @pytest.mark.parametrize("settings", CHANNELS)
 def test_a_regression_without_privacy_says_so_and_predicts_its_test_scores(tmp_path, settings):

@@ -95,6 +95,7 @@ def test_a_bad_request_for_sums_is_refused_and_charges_nothing(start):
         assert rig.talk().finish()["parties"][client]["steps"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("settings", CHANNELS)
 def test_bad_scores_are_refused_and_change_nothing(start, settings):
     with start(settings).until(0, "scores") as rig:
@@ -139,6 +140,7 @@ def test_a_server_refuses_a_client_whose_cap_is_below_its_config(start):
             rig.handle(client, with_fields(offer, bits_per_row=5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("own", "asked", "why"),
     [
