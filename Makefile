@@ -3,6 +3,10 @@ BIN := .venv/bin
 
 export FLWR_TELEMETRY_ENABLED := 0
 export HF_HUB_DISABLE_TELEMETRY := 1
+export RAY_USAGE_STATS_ENABLED := 0
+# Python compiles the few modules that are imported, which is minutes faster than pip compiling all.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/pip install --no-compile -e
 
 .PHONY: demo test quick gpu lint stubs
 
@@ -34,14 +38,17 @@ stubs: .venv/.extras
 
 $(BIN)/pip:
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "dpzv needs Python 3.11 or later: set PYTHON")'
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv --upgrade-deps .venv
 
 .venv/.base: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(INSTALL) .
 	touch $@
 
 # openmined.psi has no wheel for some platforms, and no marker can tell an old glibc. Its tests
-# are skipped there.
+# are skipped there. Flower pins FastAPI far below its latest release, so `serve` comes second:
+# asked for both at once, pip would try every release between.
+EXTRAS := flower,ray,tensorboard,text,dev
 .venv/.extras: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e '.[flower,psi,serve,text,dev]' || $(BIN)/pip install -e '.[flower,serve,text,dev]'
+	$(INSTALL) '.[psi,$(EXTRAS)]' || $(INSTALL) '.[$(EXTRAS)]'
+	$(INSTALL) '.[serve]'
 	touch .venv/.base $@
