@@ -8,7 +8,7 @@ import time
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -152,14 +152,10 @@ def _times(
 
 
 class _LayerByLayerRows(GhostRows):
-    def _squared_norms(self, uses: list[Factored]) -> Tensor:
-        return own_terms(uses)
-
-
-class _WithoutCrossTerm(PrivateGradient):
     """Not private where weights are shared. It exists to be timed."""
 
-    _FORMS: ClassVar = {"ghost": _LayerByLayerRows}
+    def _squared_norms(self, uses: list[Factored]) -> Tensor:
+        return own_terms(uses)
 
 
 class Steps:
@@ -181,9 +177,9 @@ class Steps:
 
             self._release = OpacusGradient(model, noise, self._size).release
         else:
-            kind = PrivateGradient if variant == "ghost" else _WithoutCrossTerm
+            form = config.privacy.clipping if variant == "ghost" else _LayerByLayerRows
             mechanism = GaussianMechanism(noise, SecretRandom())
-            self._release = kind(model, config.privacy.clipping, mechanism).release
+            self._release = PrivateGradient(model, form, mechanism).release
         rate = config.train.learning_rate or 1e-4
         self._adam = torch.optim.Adam(trainable(model).values(), rate, fused=True)
 

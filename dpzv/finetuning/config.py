@@ -58,6 +58,7 @@ Task = Literal["prompt", "classifier", "next-token"]
 class Model(Section):
     name: Annotated[Name, FREE]  # a resumed run compares its weights instead
     tune: Literal["full", "head", "top-k", "lora"] | None = None
+    last_layer: bool | None = None
     top_k: Count = 1
     lora_rank: Annotated[int, Field(gt=0, le=1024)] = 8
     precision: Literal["fp32", "bf16"] = "fp32"
@@ -107,6 +108,7 @@ class Prompt(Section):
 class Privacy(Budget):
     delta_exponent: Annotated[float, Field(ge=1, le=2)] | None = None
     clipping: Annotated[Literal["ghost", "per-sample"], FREE] = "ghost"
+    cross_terms: bool = True
     sampling: Literal["poisson", "shuffle"] | None = None
 
 
@@ -159,6 +161,8 @@ class FinetuneConfig(Section):
             return "privacy.epsilon is inf"
         if self.privacy.insecure_noise_seed is not None:
             return "privacy.insecure_noise_seed makes the noise predictable"
+        if not self.privacy.cross_terms:
+            return "privacy.cross_terms is false, so a row can pass the clip norm"
         return None
 
     @property
@@ -178,6 +182,24 @@ class FinetuneConfig(Section):
     def caches_states(self) -> bool:
         """Whether the model runs once for each row, and only its last layer trains."""
         return self.chosen_tune == "head" and self.chosen_task != "next-token"
+
+    @property
+    def tunes_last_layer(self) -> bool:
+        """Whether a new run tunes the last layer apart, beside the weights that `tune` names."""
+        if self.model.last_layer is not None:
+            return self.model.last_layer and not self.caches_states
+        published = self.train.learning_rate or self.model.tie_embeddings is not None
+        return not (self.caches_states or published or self._why_no_last_layer)
+
+    @property
+    def _why_no_last_layer(self) -> str | None:
+        if self.chosen_task == "next-token":
+            return 'task "next-token", which has no classes'
+        if self.prompt.loss == "vocabulary":
+            return 'prompt.loss = "vocabulary"'
+        if self.model.tie_embeddings and self.chosen_task == "prompt":
+            return "model.tie_embeddings = true, since it changes output rows alone"
+        return None if self.privacy.cross_terms else "privacy.cross_terms = false"
 
     @property
     def template(self) -> str:
@@ -212,6 +234,13 @@ class FinetuneConfig(Section):
             raise ValueError(
                 'model.tune = "head" changes output rows alone, so tie_embeddings cannot be true'
             )
+        if self.model.last_layer and self._why_no_last_layer:
+            raise ValueError(f"model.last_layer cannot be true with {self._why_no_last_layer}")
+        if self.model.last_layer is False and self.chosen_tune == "head":
+            raise ValueError('model.tune = "head" is the last layer, so last_layer cannot be false')
+        ghost = self.method == "dp-sgd" and self.privacy.clipping == "ghost"
+        if not (self.privacy.cross_terms or ghost or self.method == "sgd"):
+            raise ValueError('privacy.cross_terms is for "dp-sgd" with privacy.clipping = "ghost"')
         if self.first_order and self.model.precision == "bf16" and not self.caches_states:
             raise ValueError(
                 f"Adam's updates would round away in bf16, so {self.method} needs model.precision "

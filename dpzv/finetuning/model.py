@@ -36,6 +36,8 @@ class LanguageModel:
         self._precision = config.model.precision
         self._over_vocabulary = self.task == "prompt" and config.prompt.loss == "vocabulary"
         self._first_order = config.first_order
+        # From the last layer's input to what is added to the classes' logits.
+        self.offset: Callable[[Tensor], Tensor] | None = None
         self._options = {"use_cache": False} if hasattr(model.config, "use_cache") else {}
         # Of the untrained model, so that a cache or a resumed run can tell another one.
         self.fingerprint = Fingerprint.of(self.module).extended(str(self.processor.label_tokens))
@@ -51,8 +53,6 @@ class LanguageModel:
             logits, targets = self.logits(batch), self.label_rows[targets]
         elif self.task == "next-token":
             logits = self.logits(batch)
-        elif self._first_order:  # per-row gradients need the last layer's own product
-            logits = self.logits(batch).index_select(2, self.label_rows)
         else:
             logits = self.classify(batch)[0][:, None]
         each = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
@@ -80,7 +80,12 @@ class LanguageModel:
 
         def label_rows_only(states: Tensor) -> Tensor:
             seen.append(states.float())
-            return self._outputs(seen[0], self.label_rows)
+            if self._first_order and torch.is_grad_enabled():
+                outputs = self._label_outputs(seen[0])
+            else:
+                outputs = self._outputs(seen[0], self.label_rows)
+            with autocast(self.device, "fp32"):
+                return outputs if self.offset is None else outputs + self.offset(seen[0])
 
         with _replaced(self.output_layer, label_rows_only):
             logits = self.logits(batch)[:, 0]
@@ -113,6 +118,19 @@ class LanguageModel:
         bias = None if self.output_layer.bias is None else self.output_layer.bias[units]
         with autocast(self.device, "fp32"):
             return functional.linear(states.float(), weight, bias)
+
+    def _label_outputs(self, states: Tensor) -> Tensor:
+        """The classes' units, by operations whose per-row gradients DP-SGD can take."""
+        weight, bias = self.output_layer.weight, self.output_layer.bias
+        if self.task == "classifier":
+            return functional.linear(states, weight, bias)
+        # Each row looks the words up itself, which spares it the product with the vocabulary.
+        outputs = states @ functional.embedding(self.label_rows.expand(len(states), -1), weight).mT
+        if bias is None:
+            return outputs
+        nothing = states.new_zeros(*states.shape[:2], 1), states.new_zeros(len(bias), 1)
+        biases = functional.linear(*nothing, bias) if bias.requires_grad else bias
+        return outputs + biases.index_select(-1, self.label_rows)
 
     def _every_output(self, states: Tensor) -> Tensor:
         """In bands, so that a vocabulary's matrix is never held in float32."""

@@ -30,8 +30,11 @@ _ZEROTH_STEP = {"full": 2e-5, "head": 1e-4, "top-k": 1e-4, "lora": 3e-4}
 _ZEROTH_STEPS = 3000
 _HEAD_LEARNING_RATE = 2.0
 _ADAM = {"full": 5e-5, "head": 2e-4, "top-k": 2e-4, "lora": 5e-4}
-_NOISY_ADAM = {"full": 2e-4, "head": 5e-4, "top-k": 5e-4, "lora": 2e-3}
+_NOISY_ADAM = {"full": 1e-4, "head": 5e-4, "top-k": 5e-4, "lora": 2e-3}
 _HEAD_ADAM = 0.3
+_HEAD_DIRECTIONS = 256
+# The last layer's share of a row's squared clip norm, beside the model's own weights.
+_FIRST_ORDER_SHARE, _ZEROTH_ORDER_SHARE = 0.5, 0.9
 
 STEPS = "@steps"  # the one stream of releases
 
@@ -110,6 +113,14 @@ class SinglePlan(Record):
         return Schedule(rows=self.rows, batches=batches, steps=self.steps, seed=self.seed)
 
 
+class LastLayer(Record):
+    """How the last layer is tuned beside the model's own weights."""
+
+    share: Annotated[float, Field(gt=0, lt=1)]  # of a row's squared clip norm
+    directions: int
+    learning_rate: Annotated[float, Field(alias="rate")]
+
+
 class Hyperparameters(Record):
     plan: SinglePlan
     directions: int
@@ -118,11 +129,13 @@ class Hyperparameters(Record):
     # Otherwise it decays, and is in the units of `_default_learning_rate`.
     constant_learning_rate: Annotated[bool, Field(alias="constant")]
     learning_rate: Annotated[float, Field(alias="rate")]
+    last_layer: LastLayer | None = None
 
 
 def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters:
     privacy, train, cached = config.privacy, config.train, config.caches_states
-    batch_size = min(train.batch_size or (4096 if cached else 64), rows)
+    beside = config.tunes_last_layer
+    batch_size = min(train.batch_size or (4096 if cached else 128 if beside else 64), rows)
     if train.steps and train.epochs:
         log.warning(
             "train.steps = %s fixes the run's length, so train.epochs is unused", train.steps
@@ -130,7 +143,10 @@ def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters
     if train.steps or train.epochs:
         steps = train.steps or max(round((train.epochs or 0) * rows / batch_size), 1)
     else:
-        steps = 100 if cached else max(3 * rows // batch_size, 100) if config.first_order else 1000
+        zeroth = 200 if beside else 1000
+        steps = (
+            100 if cached else max(3 * rows // batch_size, 100) if config.first_order else zeroth
+        )
     adaptive = config.noisy and not config.first_order and privacy.clip is None
     clip = None if config.method in ("mezo", "sgd") else privacy.clip
     if config.noisy and clip is None:
@@ -148,7 +164,8 @@ def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters
         plan = plan.calibrated(privacy.epsilon)
     if config.why_not_private:
         plan = plan.model_copy(update={"epsilon": None})
-    directions = 0 if config.first_order else train.directions or (256 if cached else 1)
+    usual = _HEAD_DIRECTIONS if cached else 1
+    directions = 0 if config.first_order else train.directions or usual
     return Hyperparameters(
         plan=plan,
         directions=directions,
@@ -156,6 +173,16 @@ def derive_hyperparameters(config: FinetuneConfig, rows: int) -> Hyperparameters
         constant_learning_rate=train.learning_rate is not None,
         learning_rate=train.learning_rate
         or train.rate * _default_learning_rate(config, steps, directions),
+        last_layer=_last_layer(config, steps) if beside else None,
+    )
+
+
+def _last_layer(config: FinetuneConfig, steps: int) -> LastLayer:
+    if config.first_order:
+        rate = _HEAD_ADAM * math.sqrt(100 / max(steps, 100))
+        return LastLayer(share=_FIRST_ORDER_SHARE, directions=0, learning_rate=rate)
+    return LastLayer(
+        share=_ZEROTH_ORDER_SHARE, directions=_HEAD_DIRECTIONS, learning_rate=_HEAD_LEARNING_RATE
     )
 
 

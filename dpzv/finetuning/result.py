@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dpzv.config import SERVER
 from dpzv.finetuning.config import FinetuneConfig
 from dpzv.finetuning.corpus import Corpus
+from dpzv.finetuning.optimisers import FirstOrderOptimiser, Optimiser
 from dpzv.finetuning.plan import Hyperparameters, SinglePlan
 from dpzv.finetuning.saving import MODEL_FOLDER
 from dpzv.finetuning.trainer import Trainer, TrainingLoop
 from dpzv.runs.results import (
+    ClipExcess,
     Event,
     FinetunePlan,
     FinetuneResult,
@@ -98,6 +100,17 @@ def finetune_result(
         validation_refit=tuned["validation"],
         test_refit=tuned["test"],
         parties={SERVER: party},
+        clip_excess=_clip_excess(loop.optimiser),
+    )
+
+
+def _clip_excess(optimiser: Optimiser) -> ClipExcess | None:
+    if not isinstance(optimiser, FirstOrderOptimiser) or optimiser.unsound is None:
+        return None
+    rows, beyond, total, largest = optimiser.unsound.tally.tolist()
+    divisor = max(rows, 1)
+    return ClipExcess(
+        rows=rows, share_beyond=beyond / divisor, mean=total / divisor, largest=largest
     )
 
 

@@ -114,7 +114,8 @@ class Finetuning:
         def show_rows(done: int, total: int) -> None:
             report(Progress("running the frozen model", done, total, self.unspent, "rows"))
 
-        self.trainer = trainer = Trainer(config, corpus, show_rows)
+        beside = self.hyperparameters.last_layer is not None
+        self.trainer = trainer = Trainer(config, corpus, show_rows, beside)
         self._record = RunRecord(
             run=stored.run if stored else secrets.token_hex(8),
             hyperparameters=self.hyperparameters,
@@ -172,7 +173,9 @@ class Finetuning:
         save = self._config.model.save
         checkpoint = sum(tensor.nbytes for tensor in state.values())
         model = sum(weight.nbytes for weight in module.parameters()) * save
-        logs = self.plan.steps * (_STEP_BYTES + 4 * self.hyperparameters.directions)
+        beside = self.hyperparameters.last_layer
+        slopes = self.hyperparameters.directions + (beside.directions if beside else 0)
+        logs = self.plan.steps * (_STEP_BYTES + 4 * slopes)
         # The last checkpoint stays until the next one, or the model, is whole.
         needed = checkpoint * (not self._checkpoint.exists()) + max(checkpoint, model) + logs
         try:

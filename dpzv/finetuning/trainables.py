@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from dpzv.errors import InputError
 from dpzv.finetuning.batching import FILLER, FixedShapeBatcher, arrange, in_row_order, position_key
 from dpzv.finetuning.config import FinetuneConfig
-from dpzv.finetuning.model import LanguageModel, untie
+from dpzv.finetuning.last_layer import BLOCK_ROWS, Offset
+from dpzv.finetuning.model import LanguageModel
 from dpzv.finetuning.tokenisation import Batch, Example, digest
 from dpzv.models.devices import storage_device, stored_for, streamed
 from dpzv.models.prefix import SplitTransformer, cached
@@ -20,6 +21,8 @@ from dpzv.zeroth.estimators import trainable
 
 Splits = Mapping[str, Sequence[Example]]  # "train", "validation", "test" and "probes"
 Losses = Callable[[], Tensor]  # of a micro-batch's rows, at the current weights
+# Runs a pass at perturbed weights, and gives `LayeredEstimator.probe`'s centre and differences.
+Estimate = Callable[[Callable[[], Tensor]], tuple[Tensor, Tensor]]
 _Key = tuple[str, int, bool]  # a part, a row of it, and whether its pass is a fixed one
 
 
@@ -31,6 +34,22 @@ class Trainable(Protocol):
     @property
     def weights(self) -> Mapping[str, Tensor]:
         """The module's tensors that are tuned."""
+
+    @property
+    def offset(self) -> Offset | None:
+        """The last layer, if it is tuned apart from the model."""
+
+    @property
+    def model_weights(self) -> Mapping[str, Tensor]:
+        """`weights`, less the offset's."""
+
+    def probe(
+        self, split: str, rows: Sequence[int], estimate: Estimate, fixed: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The slopes [rows, K] along `model_weights`, and the offset's input rows, in order.
+
+        Rows that are to be clipped need `fixed` passes.
+        """
 
     def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
         """Micro-batches without filler, by rising length. Their shapes follow `rows`."""
@@ -58,8 +77,19 @@ def cache_folder(config: FinetuneConfig) -> Path | None:
 class WholeModel:
     """With "top-k", the frozen blocks run once for a micro-batch, however many passes follow."""
 
-    def __init__(self, model: LanguageModel, splits: Splits, config: FinetuneConfig) -> None:
-        self.module, self.weights = model.module, trainable(model.module)
+    def __init__(
+        self, model: LanguageModel, splits: Splits, config: FinetuneConfig, last_layer: bool
+    ) -> None:
+        self.module, self.model_weights = model.module, trainable(model.module)
+        self.weights: dict[str, Tensor] = dict(self.model_weights)
+        self.offset: Offset | None = None
+        if last_layer:
+            with torch.no_grad():
+                public = model.classify(model.batch(splits["probes"]))[1]
+            self.offset = Offset(public, len(model.label_rows)).to(model.device)
+            model.offset = self.offset.of_states
+            self.module = nn.ModuleDict({"model": model.module, "offset": self.offset})
+            self.weights["@offset"] = self.offset.linear.weight
         self._model, self._splits = model, splits
         self._size = config.micro_batch
         self._batcher = FixedShapeBatcher(model, config, splits["probes"][-1])
@@ -77,9 +107,28 @@ class WholeModel:
             yield self._packed(split, group, self._model.losses)
 
     def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
-        for held, batch in self._batcher.batches([self._splits[split][row] for row in rows]):
-            keys = [None if at == FILLER else (split, rows[at], True) for at in held]
-            yield held, self._bind(keys, batch, self._model.losses)
+        return self._fixed(split, rows, self._model.losses)
+
+    def probe(
+        self, split: str, rows: Sequence[int], estimate: Estimate, fixed: bool
+    ) -> tuple[Tensor, Tensor]:
+        model, run = self._model, self._losses_and_inputs
+        if fixed:
+            passes = self._fixed(split, rows, run)
+        else:
+            examples = [self._splits[split][row] for row in rows]
+            passes = (
+                (group, self._packed(split, [rows[at] for at in group], run))
+                for group in model.processor.groups(examples, range(len(rows)), self._size, True)
+            )
+        groups, slopes, inputs = [], [], []
+        for group, outputs in passes:
+            centre, differences = estimate(outputs)
+            centre[:, -1].round_()  # the label, which a mean over passes may have left inexact
+            groups.append(group)
+            slopes.append(differences[:, :, 0].cpu())
+            inputs.append(centre[:, 1:].cpu())
+        return in_row_order(torch.cat(slopes), groups), in_row_order(torch.cat(inputs), groups)
 
     def trial_pass(self) -> Losses:
         batch = self._batcher.trial(self._splits["train"])
@@ -102,7 +151,25 @@ class WholeModel:
         return in_row_order(torch.cat(values), groups)
 
     def merge(self) -> None:
-        merge_lora(self.module.base_model)
+        merge_lora(self._model.module.base_model)
+        if self.offset is not None:
+            self.offset.merge_into(self._model)
+            self._model.offset = None
+
+    def _losses_and_inputs(self, batch: Batch) -> Tensor:
+        """[rows, 1 + n]: the loss, and then any input row of the offset."""
+        if self.offset is None:
+            return self._model.losses(batch)[:, None]
+        logits, states = self._model.classify(batch)
+        losses = nn.functional.cross_entropy(logits, batch.targets[:, 0], reduction="none")
+        return torch.cat([losses[:, None], self.offset.rows(states, logits, batch.targets)], dim=1)
+
+    def _fixed(
+        self, split: str, rows: Sequence[int], run: Callable[[Batch], Tensor]
+    ) -> Iterator[tuple[list[int], Losses]]:
+        for held, batch in self._batcher.batches([self._splits[split][row] for row in rows]):
+            keys = [None if at == FILLER else (split, rows[at], True) for at in held]
+            yield held, self._bind(keys, batch, run)
 
     def _packed(
         self, split: str, rows: list[int], run: Callable[[Batch], Tensor], tokens: int | None = None
@@ -139,50 +206,8 @@ class WholeModel:
         return states.masked_fill(mask[:, :, None] == 0, 0).contiguous()
 
 
-# The size of the states' common part, beside a spread of 1. It plays the part of a bias.
-_COMMON = 0.3
-_BLOCK_ROWS = 128  # cached rows in one product
-
-
-class Offset(nn.Module):
-    """What is added to the pretrained logits. Its input rows are [features, logits, label]."""
-
-    def __init__(self, width: int, classes: int) -> None:
-        super().__init__()
-        self.linear = nn.utils.skip_init(nn.Linear, width, classes, bias=False)
-        nn.init.zeros_(self.linear.weight)
-        self._sizes = [width, classes, 1]
-
-    def logits(self, rows: Tensor) -> Tensor:
-        features, pretrained, _ = rows.split(self._sizes, dim=1)
-        return torch.add(pretrained, self.linear(features))
-
-    def forward(self, rows: Tensor) -> Tensor:
-        """The losses [rows]."""
-        logits = self.logits(rows)
-        return logits.logsumexp(1) - logits.gather(1, rows[:, -1:].long())[:, 0]
-
-    @torch.no_grad()
-    def slopes(self, rows: Tensor, signs: Tensor, smoothing: float) -> Tensor:
-        """[rows, K]: (loss₊ − loss₋) / 2λ along `signs` [K, classes, width].
-
-        The logits are linear in the weights, so one product serves both sides of all directions.
-        """
-        features, _, labels = rows.split(self._sizes, dim=1)
-        shifts, centre = signs.flatten(0, 1) @ features.T, self.logits(rows).T
-        shifts = shifts.view(len(signs), -1, len(rows))
-        plus, minus = (torch.add(centre, shifts, alpha=side * smoothing) for side in (1, -1))
-        own = shifts.gather(1, labels.T.long().expand(len(signs), -1, -1))[:, 0]
-        slopes: Tensor = ((plus.logsumexp(1) - minus.logsumexp(1)) / (2 * smoothing) - own).T
-        return slopes
-
-
 class CachedHead:
-    """A model's states share one large common part, which would use up the clip norm.
-
-    So they are shrunk along it. The direction and the scale come from public rows and cost no ε,
-    and since the map is linear, it folds into the last layer.
-    """
+    """The model runs once for each row, and only the offset is tuned."""
 
     def __init__(
         self,
@@ -218,35 +243,29 @@ class CachedHead:
         }
         logits, states = passed["probes"][:, :classes], passed["probes"][:, classes:]
         self._require_linear(logits, states)
-        centre = states.mean(0)
-        self._spread = (states - centre).square().sum(1).mean().sqrt().clamp(min=1e-6)
-        self._common = nn.functional.normalize(centre, dim=0)
-        self._removed = (1 - _COMMON * self._spread / centre.norm()).clamp(min=0)
-        self._rows = {}
+        offset, self._rows = Offset(states, classes), {}
         for split, values in passed.items():
             labels = torch.tensor([[example.label] for example in splits[split]])
-            groups = arrange(self._keys[split], _BLOCK_ROWS)
-            shrunk = torch.cat([self._shrunk(values[group, classes:]) for group in groups])
+            groups = arrange(self._keys[split], BLOCK_ROWS)
+            shrunk = torch.cat([offset.shrunk(values[group, classes:]) for group in groups])
             pieces = in_row_order(shrunk, groups), values[:, :classes], labels
             self._rows[split] = stored_for(model.device, torch.cat(pieces, dim=1))
-        self.module = Offset(states.shape[1], classes).to(model.device)
+        self.module = self.offset = offset.to(model.device)
         self.weights = trainable(self.module)
+        self.model_weights: Mapping[str, Tensor] = {}
 
-    def blocks(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Tensor]]:
-        """The inputs for `rows`, as in `FixedShapeBatcher.batches`. Filler is all zeros."""
-        keys, stored = self._keys[split], self._rows[split]
-        numbers = torch.tensor(rows, dtype=torch.long, device=stored.device)
-        for group in arrange([keys[row] for row in rows], _BLOCK_ROWS):
-            held = torch.tensor(group, device=stored.device)
-            block = stored[numbers[held]].masked_fill_(held[:, None] == FILLER, 0)
-            yield group, block.to(self._model.device)
+    def probe(
+        self, split: str, rows: Sequence[int], estimate: Estimate, fixed: bool
+    ) -> tuple[Tensor, Tensor]:
+        return torch.zeros(len(rows), 0), self._rows[split][list(rows)]
 
     def passes(self, split: str, rows: Sequence[int]) -> Iterator[Losses]:
         if rows:
             yield partial(self.module, self._rows[split][list(rows)].to(self._model.device))
 
     def fixed_passes(self, split: str, rows: Sequence[int]) -> Iterator[tuple[list[int], Losses]]:
-        for held, block in self.blocks(split, rows):
+        keys = [self._keys[split][row] for row in rows]
+        for held, block in self.offset.blocks(self._rows[split][list(rows)], keys):
             yield held, partial(self._losses, block, block.new_tensor(held) != FILLER)
 
     def trial_pass(self) -> Losses:
@@ -257,23 +276,11 @@ class CachedHead:
         parts = streamed(self._rows[split], self._model.device)
         return torch.cat([self.module.logits(part).cpu() for part in parts])
 
-    @torch.no_grad()
     def merge(self) -> None:
-        model, offset = self._model, self.module.linear.weight.cpu()
-        if model.task == "prompt":
-            untie(model.module)
-        model.output_layer.weight.data = model.output_layer.weight.data.float()
-        # What all classes share is noise, and would move the label words against the other words.
-        change = self._shrunk(offset - offset.mean(0)).to(model.device)
-        model.output_layer.weight.index_add_(0, model.label_rows, change)
+        self.offset.merge_into(self._model)
 
     def _losses(self, block: Tensor, real: Tensor) -> Tensor:
         return torch.mul(self.module(block), real)
-
-    def _shrunk(self, vectors: Tensor) -> Tensor:
-        """The map is symmetric, so it serves both states and weights [n, width]."""
-        along = (vectors @ self._common)[:, None] * self._common
-        return torch.div(vectors - self._removed * along, self._spread)
 
     @torch.no_grad()
     def _pass(

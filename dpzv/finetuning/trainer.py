@@ -40,7 +40,8 @@ ABSENT = -1  # in an empty slot
 class Trainer:
     """All that a run needs before it spends anything: the model, and the rows as tokens.
 
-    `report` gets (rows done, all rows) while a frozen model's states are computed.
+    `report` gets (rows done, all rows) while a frozen model's states are computed. `last_layer` is
+    what a stored run began with, and otherwise the config decides.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Trainer:
         config: FinetuneConfig,
         corpus: Corpus,
         report: Callable[[int, int], None] = lambda done, total: None,
+        last_layer: bool | None = None,
     ) -> None:
         self.config, self.corpus = config, corpus
         self.model = LanguageModel(config, corpus.classes, select_device(config.device, SERVER))
@@ -67,7 +69,8 @@ class Trainer:
         if config.caches_states:
             self.trainable = CachedHead(self.model, self.splits, config, report)
         else:
-            self.trainable = WholeModel(self.model, self.splits, config)
+            beside = config.tunes_last_layer if last_layer is None else last_layer
+            self.trainable = WholeModel(self.model, self.splits, config, beside)
 
     def create_optimiser(self, hyperparameters: Hyperparameters, random: SecretRandom) -> Optimiser:
         """A private one has taken a trial step on made-up rows, and is as it was before."""
@@ -75,14 +78,15 @@ class Trainer:
         optimiser: FirstOrderOptimiser | ZerothOrderOptimiser
         try:
             if config.first_order:
+                clipping, cross_terms = config.privacy.clipping, config.privacy.cross_terms
                 optimiser = FirstOrderOptimiser(
-                    self.trainable, hyperparameters, config.privacy.clipping, mechanism
+                    self.trainable, hyperparameters, clipping, mechanism, cross_terms
                 )
             else:
-                probes, precision = len(self.splits["probes"]), config.model.precision
+                precision = config.model.precision
                 smoothing = smoothing_for(config.train.smoothing, precision, config.chosen_tune)
                 optimiser = ZerothOrderOptimiser(
-                    self.trainable, hyperparameters, smoothing, mechanism, probes
+                    self.trainable, self.splits, hyperparameters, smoothing, mechanism
                 )
             if config.clips:
                 optimiser.trial_step()

@@ -377,6 +377,16 @@ class FinetunePlan(Document):
     constant: bool
     rate: float
     last_clip: float | None
+    last_layer: dict[str, float] | None = None  # its share, directions and rate
+
+
+class ClipExcess(Document):
+    """The rows' true norms after clipping without the cross terms, in clip norms."""
+
+    rows: int
+    share_beyond: float
+    mean: float
+    largest: float
 
 
 class FinetuneResult(Result):
@@ -387,6 +397,7 @@ class FinetuneResult(Result):
     validation_untrained: Metrics
     test_untrained: Metrics
     parties: dict[str, Party]
+    clip_excess: ClipExcess | None = None
 
 
 def read_result(path: Path) -> VerticalResult | FinetuneResult:

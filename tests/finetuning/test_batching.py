@@ -59,17 +59,18 @@ def start(folder, family, task, chosen, drop=0):
     ],
 )
 def test_a_rows_slopes_are_the_same_in_every_sample(folder, family, task, chosen):
+    def slopes(optimiser, rows):
+        return torch.cat(optimiser.slopes(0, "train", rows), dim=1)
+
     optimiser, seen = start(folder, family, task, chosen)[1], {}
     for rows in SAMPLES:
-        for row, share in zip(
-            rows, clip_rows(optimiser.slopes(0, "train", rows), 1e9), strict=True
-        ):
+        for row, share in zip(rows, clip_rows(slopes(optimiser, rows), 1e9), strict=True):
             assert torch.equal(seen.setdefault(row, share), share)
     assert sum(bool(share.any()) for share in seen.values()) > 6
     # Nor do the rows that exist matter: this job lacks the first three, and all numbers shift.
-    fewer = start(folder, family, task, chosen, drop=3)[1].slopes(0, "train", range(9))
+    fewer = slopes(start(folder, family, task, chosen, drop=3)[1], range(9))
     assert torch.equal(fewer.double(), torch.stack([seen[row] for row in range(3, 12)]))
-    whole = clipped_sum(optimiser.slopes(0, "train", range(2, 12)), 1e-3)
+    whole = clipped_sum(slopes(optimiser, range(2, 12)), 1e-3)
     assert (whole - clipped_sum(fewer, 1e-3)).norm() <= 1e-3 * (1 + 1e-12)
 
 

@@ -47,22 +47,44 @@ def test_a_mode_changes_exactly_the_tensors_that_it_names(folder, tmp_path, fami
     changed = {name for name in before if not torch.equal(before[name], after[name])}
     blocks = [name for name in before if name.startswith(BLOCKS[family])]
     projection = {"roberta": "lm_head.decoder.weight", "gpt2": "lm_head.weight"}[family]
+    assert projection in changed
     assert (
-        changed
+        changed - {projection}
         == {
-            "full": set(before),
-            "head": {projection},
+            "full": set(before) - {projection},
+            "head": set(),
             "top-k": {name for name in blocks if not name.startswith(f"{BLOCKS[family]}0.")},
             "lora": {name for name in blocks if before[name].ndim == 2},
         }[mode]
     )
-    if mode == "head":
+    if mode != "full":
         moved = (before[projection] != after[projection]).any(1).nonzero().flatten().tolist()
         assert [tiny.WORDS[token] for token in moved] == ["great", "terrible"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
     loss = plain_loss(tuned, tokenizer, reviews.rows(40, seed=1), reviews.WORDS)
     assert loss == pytest.approx(result.test["log_loss"], rel=1e-3)
     assert result.test != result.test_untrained
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("apart", [{"model.last_layer": False}, {"train.learning_rate": 0.01}])
+def test_without_its_own_last_layer_a_model_stays_tied(folder, tmp_path, apart):
+    result = finetune(reviews.config(folder, {"model.tune": "lora"} | apart, "gpt2"), tmp_path)
+    tuned = KINDS["gpt2"].from_pretrained(tmp_path / result.model.folder)
+    assert tuned.lm_head.weight is tuned.get_input_embeddings().weight
+    assert torch.equal(tuned.lm_head.weight, tiny.model("gpt2").lm_head.weight)
+    assert result.plan.last_layer is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["full", "head", "top-k", "lora"])
+@pytest.mark.parametrize("method", ["dpzero", "dp-sgd"])
+def test_every_mode_learns_on_its_default_rates_and_clip(folder, tmp_path, method, mode):
+    settings = {"method": method, "model.tune": mode, "model.save": False}
+    settings |= {"privacy.epsilon": 8, "privacy.insecure_noise_seed": 0}
+    settings |= {"train": {"steps": 20, "batch_size": 64, "pad": True, "micro_batch": 128}}
+    result = finetune(reviews.config(folder, settings, "gpt2"), tmp_path)
+    assert result.test["auc"] > result.test_untrained["auc"] + 0.15
 
 
 @pytest.mark.slow

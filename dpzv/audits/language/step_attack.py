@@ -1,12 +1,14 @@
 """The white-box attack: canaries alone in the run's plan, guessed from every step's release.
 
 The accounting holds whatever the other rows add, and wherever the weights move. So the auditor
-takes the case that suits it best: the other rows add nothing, and the weights stay at their start.
+takes the case that suits it best: the other rows add nothing, the weights stay at their start, and
+an adaptive clip norm has fallen so far that canaries reach it.
 The sampling, clipping and noise are the run's own. No private row is read, so no ε is spent.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +18,9 @@ from torch import Tensor
 
 from dpzv.audits.language.canaries import Canaries
 from dpzv.audits.language.likelihood import FEW, Array, choose_attack
-from dpzv.finetuning.optimisers import Optimiser, ZerothOrderOptimiser
+from dpzv.finetuning.config import FinetuneConfig
+from dpzv.finetuning.gradients.clipping import Part
+from dpzv.finetuning.optimisers import FirstOrderOptimiser, Optimiser, ZerothOrderOptimiser
 from dpzv.finetuning.plan import Hyperparameters, SinglePlan
 from dpzv.finetuning.trainer import Trainer, present
 from dpzv.privacy.clipping import clip_rows
@@ -43,28 +47,31 @@ def project(
 ) -> Projection:
     if isinstance(optimiser, ZerothOrderOptimiser):
         return _Slopes(hyperparameters, optimiser, rows)
+    assert isinstance(optimiser, FirstOrderOptimiser)
     return _Gradients(trainer, hyperparameters, optimiser, rows)
 
 
 class _Slopes:
+    """Of the first group of directions alone, which has the most of them and of the clip norm."""
+
     def __init__(
         self, hyperparameters: Hyperparameters, optimiser: ZerothOrderOptimiser, rows: list[int]
     ) -> None:
-        self._hyperparameters, self._optimiser, self._rows = hyperparameters, optimiser, rows
-        self._unit = (optimiser.clip or 1.0) if hyperparameters.adaptive_clipping else 1.0
+        self._plan, self._optimiser, self._rows = hyperparameters.plan, optimiser, rows
+        self._group = optimiser.groups[0]
 
     def shares(self, step: int, needed: Sequence[int]) -> Tensor:
-        clip = self._hyperparameters.plan.noise.clip
+        clip, group = self._plan.noise.clip, self._group
         # Only rows that are clipped have the same slopes whichever others are beside them.
         places = np.flatnonzero(np.isin(self._rows, needed if clip else self._rows)).tolist()
-        slopes = self._optimiser.slopes(step, "train", [self._rows[at] for at in places])
-        shares = torch.zeros(len(self._rows), slopes.shape[1], dtype=torch.float64)
-        shares[places] = clip_rows(slopes.double() / self._unit, clip)
+        slopes = self._optimiser.slopes(step, "train", [self._rows[at] for at in places])[0]
+        shares = torch.zeros(len(self._rows), group.count, dtype=torch.float64)
+        shares[places] = clip_rows(slopes.double() / group.unit, clip) * group.size
         return shares
 
     def release(self, step: int, rows: Sequence[int]) -> Tensor:
-        slopes = self._optimiser.release(step, rows)[: self._hyperparameters.directions]
-        return slopes.double() * self._hyperparameters.plan.divisor
+        slopes = self._optimiser.release(step, rows)[: self._group.count]
+        return slopes.double() * self._plan.divisor
 
 
 class _Gradients:
@@ -74,7 +81,7 @@ class _Gradients:
         self,
         trainer: Trainer,
         hyperparameters: Hyperparameters,
-        optimiser: Optimiser,
+        optimiser: FirstOrderOptimiser,
         rows: list[int],
     ) -> None:
         self._trainer, self._plan, self._optimiser = trainer, hyperparameters.plan, optimiser
@@ -113,9 +120,17 @@ class _Gradients:
     def _gradient(self, row: int) -> Tensor:
         """By plain autograd and a plain clip, so that it shares no fault with the mechanism."""
         (losses,) = self._trainer.trainable.passes("train", [row])
-        parts = torch.autograd.grad(losses().sum(), self._weights, allow_unused=True)
-        gradient, clip = self._flat(parts).nan_to_num_(0.0, 0.0, 0.0), self._plan.noise.clip
-        return gradient.mul_(clip / max(gradient.norm().item(), clip)) if clip else gradient
+        found = torch.autograd.grad(losses().sum(), self._weights, materialize_grads=True)
+        by_weight = {
+            id(w): g.nan_to_num(0.0, 0.0, 0.0) for w, g in zip(self._weights, found, strict=True)
+        }
+        if clip := self._plan.noise.clip:
+            for weights, bound in self._optimiser.parts or [Part(self._weights, clip)]:
+                own = [by_weight[id(weight)] for weight in weights]
+                norm = torch.stack([each.norm() for each in own]).norm().item()
+                for each in own:
+                    each.mul_(bound / max(norm, bound))
+        return self._flat(list(by_weight.values()))
 
     def _flat(self, parts: Sequence[Tensor | None]) -> Tensor:
         pairs = zip(parts, self._weights, strict=True)
@@ -124,6 +139,7 @@ class _Gradients:
 
 _LARGEST_GROUP = 500
 _NOISE_DRAWS = 200
+_CLIP_FALL = 2.0**10  # a power of two, so that the norm comes back to the last bit
 
 
 def step_scores(
@@ -136,11 +152,40 @@ def step_scores(
 ) -> Array:
     """[canaries] log-likelihood ratios of heads. `optimiser` is left as it was found.
 
-    Canaries hide each other in a release of few numbers, so they may play in groups, each with
+    Canaries hide each other where they add much the same, so they may play in groups, each with
     the whole plan to itself. A canary is in one group, so it bears no more than the plan's ε.
     """
+    with _lowered_clip(optimiser):
+        return _play(trainer, hyperparameters, optimiser, canaries, coins, report)
+
+
+@contextmanager
+def _lowered_clip(optimiser: Optimiser) -> Iterator[None]:
+    """A canary below the clip norm adds less than the accounting allows, and so hides a fault.
+
+    Along few directions it is the canaries' sizes that tell them apart, so there the norm stays.
+    """
+    groups = optimiser.groups if isinstance(optimiser, ZerothOrderOptimiser) else []
+    norms = [group.clip.norm for group in groups if group.clip and group.count >= FEW]
+    for norm in norms:
+        norm.div_(_CLIP_FALL)
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.mul_(_CLIP_FALL)
+
+
+def _play(
+    trainer: Trainer,
+    hyperparameters: Hyperparameters,
+    optimiser: Optimiser,
+    canaries: Canaries,
+    coins: NDArray[np.bool_],
+    report: Callable[[int, int], None],
+) -> Array:
     plan = hyperparameters.plan
-    groups = math.ceil(len(coins) / _group_size(hyperparameters))
+    groups = math.ceil(len(coins) / _group_size(trainer.config))
     random = SecretRandom(trainer.config.privacy.insecure_noise_seed, "@steps")
     scores = np.empty(len(coins))
     for group in range(groups):
@@ -189,11 +234,6 @@ def _sample_rate(plan: SinglePlan) -> float:
     return plan.sample_rate if plan.sampling == "poisson" else 1.0
 
 
-def _group_size(hyperparameters: Hyperparameters) -> int:
-    """As many canaries as leave two released numbers for each unknown, or else a few."""
-    plan, numbers = hyperparameters.plan, hyperparameters.directions
-    sample_rate = _sample_rate(plan)
-    if not numbers:  # a whole gradient
-        return _LARGEST_GROUP
-    size = numbers / sample_rate if sample_rate < 1 else numbers * plan.steps / 2
-    return FEW if size < 3 * FEW else min(round(size), _LARGEST_GROUP)
+def _group_size(config: FinetuneConfig) -> int:
+    """Slopes and a last layer's gradients are much alike. A whole model's are nearly orthogonal."""
+    return _LARGEST_GROUP if config.first_order and not config.caches_states else FEW

@@ -69,6 +69,19 @@ def test_an_honest_run_stays_below_its_claim_and_a_noiseless_one_exits_1(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("method", ["dpzero", "dp-sgd"])
+def test_a_tenth_of_the_noise_is_caught(tmp_path, monkeypatch, method):
+    for name in "normal", "bulk_normal":
+        real = getattr(SecretRandom, name)
+        monkeypatch.setattr(SecretRandom, name, lambda self, n, real=real: real(self, n) / 10)
+    settings = DPZERO | {"method": method, "model.tune": "head", "audit.parts": "steps"}
+    settings |= {"train.directions": 64, "audit.guesses": 24}
+    assert (
+        language_audits.run(tmp_path, BOUND | settings, "roberta", "prompt").verdict == "exceeded"
+    )
+
+
+@pytest.mark.slow
 def test_gradients_that_are_not_clipped_are_caught_on_a_part_of_the_weights(tmp_path, monkeypatch):
     monkeypatch.setattr(step_attack, "_MOST_FLOATS", 100 * 500)
     monkeypatch.setattr("dpzv.privacy.clipping._scales", lambda norms, _: norms.isfinite().double())

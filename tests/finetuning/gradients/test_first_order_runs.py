@@ -80,6 +80,7 @@ def test_how_the_work_is_done_does_not_change_the_model(folder, tmp_path, change
 def test_a_saved_model_stays_tied_or_untied_through_a_second_run(folder, tmp_path, family, tied):
     first, _ = tuned(folder, tmp_path / "a", NOISELESS | {"model.tie_embeddings": tied}, family)
     again = {"method": "sgd", "model.name": str(tmp_path / "a" / "server" / "model")}
+    again["model.last_layer"] = False
     second, result = tuned(folder, tmp_path / "b", again, family)
     for model in first, second:
         inputs, outputs = model.get_input_embeddings().weight, model.get_output_embeddings().weight
