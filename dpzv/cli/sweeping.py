@@ -20,6 +20,12 @@ def sweep(
     resume: Annotated[
         bool, typer.Option("--resume", help="Insist that --out exists. A sweep always resumes.")
     ] = False,
+    jobs: Annotated[
+        int | None, typer.Option(metavar="N", help="How many runs go side by side.")
+    ] = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Ray cluster.")
+    ] = None,
 ) -> None:
     """Repeat simulate, finetune or audit over a grid times seeds, and compare the cells."""
     from dpzv.config import parse_settings
@@ -32,7 +38,9 @@ def sweep(
         raise InputError(f"there is no sweep to resume: {out} does not exist")
     with live_progress() as progress:
         overrides = parse_settings(settings or ())
-        done = run_sweep(spec, out, overrides, announce=announce, report=progress)
+        done = run_sweep(
+            spec, out, overrides, jobs=jobs, ray=ray, announce=announce, report=progress
+        )
     say("")
     if done.kind == "finetune" or not done.audited:
         say_table(*tables.scores_table(done, done.cells))

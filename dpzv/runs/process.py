@@ -13,6 +13,7 @@ from pathlib import Path
 
 # Of the whole process, since the server's handlers run on gRPC's threads.
 _simulations: set[object] = set()
+_CORES = "_DPZV_CORES"
 
 
 class Interrupted(BaseException):
@@ -37,7 +38,18 @@ def is_simulating() -> bool:
 def thread_share(parties: int) -> int:
     """How many threads each of `parties` processes on this machine may use."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // parties)
+    return max(1, int(os.environ.get(_CORES, cores)) // parties)
+
+
+def thread_limits(threads: int) -> dict[str, str]:
+    """The environment of a process whose libraries are to use so many threads."""
+    names = "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
+    return dict.fromkeys(names, str(threads))
+
+
+def core_limits(cores: int) -> dict[str, str]:
+    """The same, for a process that shares out so many cores among its own children."""
+    return thread_limits(cores) | {_CORES: str(cores)}
 
 
 def peak_memory() -> int:

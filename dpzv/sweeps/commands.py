@@ -7,26 +7,28 @@ import itertools
 import logging
 import math
 import os
-import queue
 import re
 import tempfile
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import tomli_w
+
 from dpzv import storage
 from dpzv.config import SERVER, Config, build_config
-from dpzv.config.loading import is_finetune, overridden, to_toml
+from dpzv.config.loading import flatten, is_finetune, overridden, to_toml
 from dpzv.config.schema import Section
-from dpzv.errors import InputError, RunError
+from dpzv.errors import InputError
 from dpzv.finetuning.config import FinetuneConfig, build_finetune
 from dpzv.runs.audit_results import Audit, VerticalAudit
-from dpzv.runs.children import Child, Event, cause_of_failure, end, log_again
 from dpzv.runs.directory import AUDIT_FILE, RESULT_FILE, RUN_FILE, PartyFiles, holds_run
 from dpzv.runs.progress import Progress
 from dpzv.runs.results import FinetuneResult, Result, VerticalResult, read_result
 from dpzv.runs.sweep_results import Facts, Family, Figures, Number
+from dpzv.sweeps.jobs import Job, LocalPool, run_jobs
 from dpzv.sweeps.spec import Settings, Spec, plain
 
 log = logging.getLogger("dpzv.sweep")
@@ -34,7 +36,7 @@ log = logging.getLogger("dpzv.sweep")
 Report = Callable[[Progress], None]
 
 ORIGIN = "the config"
-GRACE_SECONDS = 60.0  # a large model's checkpoint takes long to write
+_DEVICE_KEY = re.compile(r"((server|clients\.[^.]+)\.)?device")
 
 
 class Cost(NamedTuple):
@@ -70,6 +72,9 @@ class Command(Protocol):
         """What is known of a run before it begins."""
 
     def has_begun(self, folder: Path) -> bool: ...
+
+    def make_way(self, folder: Path) -> None:
+        """Before `run`, move aside an attempt that cannot go on."""
 
     def run(self, config: Any, folder: Path, report: Report) -> None:
         """Run, or go on with the run in `folder`."""
@@ -107,6 +112,28 @@ def choose_command(
             'network.transport = "memory".'
         )
     return VerticalAuditCommand() if spec.command == "audit" else SimulateCommand()
+
+
+def command_of(tree: Mapping[str, Any]) -> Command:
+    """What makes the run of a `Job`'s config, in this process."""
+    if is_finetune(tree):
+        return FinetuneAuditCommand() if "audit" in tree else FinetuneCommand(shared_process=True)
+    return VerticalAuditCommand() if "audit" in tree else SimulateCommand()
+
+
+def job_for(config: Any, folder: Path) -> Job:
+    audited = isinstance(config, AuditConfig)
+    text = to_toml(config.config if audited else config)
+    if audited:
+        text += "\n" + tomli_w.dumps({"audit": config.options.model_dump(exclude_unset=True)})
+    names_gpu = any(":" in device for device in devices(config))
+    return Job(config=text, out=str(folder.absolute()), names_gpu=names_gpu)
+
+
+def devices(config: Any) -> set[str]:
+    """All that a config states."""
+    flat = flatten(config.model_dump())
+    return {str(value) for key, value in flat.items() if value and _DEVICE_KEY.fullmatch(key)}
 
 
 def pending_facts(
@@ -155,6 +182,9 @@ class SimulateCommand:
 
     def has_begun(self, folder: Path) -> bool:
         return holds_run(folder, SERVER)
+
+    def make_way(self, folder: Path) -> None:
+        return
 
     def run(self, config: Config, folder: Path, report: Report) -> None:
         from dpzv.vertical.simulation import simulate
@@ -234,6 +264,9 @@ class FinetuneCommand:
     def has_begun(self, folder: Path) -> bool:
         return holds_run(folder, SERVER)
 
+    def make_way(self, folder: Path) -> None:
+        return
+
     def run(self, config: FinetuneConfig, folder: Path, report: Report) -> None:
         if not self._shared_process:
             _finetune_in_child(config, folder, report)
@@ -255,6 +288,8 @@ class FinetuneCommand:
             "steps_skipped": party.steps_skipped,
             "tuned_weights": result.model.tuned_weights,
         }
+        if excess := result.clip_excess:
+            figures |= {f"clip_excess_{name}": value for name, value in excess.as_dict().items()}
         if not self._shared_process:
             figures["peak_memory_bytes"] = party.peak_memory_bytes
             figures["peak_cuda_bytes"] = party.peak_cuda_bytes
@@ -296,22 +331,10 @@ def _final_cost(folder: Path) -> Cost | None:
 
 def _finetune_in_child(config: FinetuneConfig, folder: Path, report: Report) -> None:
     """In a process of its own, whose peak memory is that run's alone."""
-    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-    child = Child("dpzv.sweeps.worker", (), {}, events.put)
-    try:
-        child.send({"config": to_toml(config), "out": str(folder.absolute())})
-        while True:
-            match event := events.get():
-                case {"event": "log"}:
-                    log_again(event)
-                case {"event": "progress"}:
-                    report(Progress(*event["progress"]))
-                case {"event": "exit", "status": 0}:
-                    return
-                case _:
-                    raise RunError(cause_of_failure(event))
-    finally:
-        end([child], GRACE_SECONDS)
+    with closing(LocalPool(1)) as pool:
+        for _, failure in run_jobs(pool, [(None, job_for(config, folder))], report):
+            if failure:
+                raise failure
 
 
 @dataclass(frozen=True)
@@ -326,7 +349,7 @@ class AuditConfig:
 
 
 class _AuditCommand:
-    """Audits run in the sweep's own process: a peak of memory would be the auditor's anyway."""
+    """An audit needs no process of its own: a peak of memory would be the auditor's anyway."""
 
     def __init__(self, trainer: Command, schema: type[Section]) -> None:
         self._trainer, self._schema = trainer, schema
@@ -350,7 +373,7 @@ class _AuditCommand:
     def has_begun(self, folder: Path) -> bool:
         return self._trainer.has_begun(folder) or (folder / AUDIT_FILE).exists()
 
-    def _set_aside(self, folder: Path) -> None:
+    def make_way(self, folder: Path) -> None:
         """An audit cannot resume. What an earlier attempt spent or found stays beside it."""
         if self.has_begun(folder):
             names = (folder.with_name(f"{folder.name}.attempt-{n}") for n in itertools.count(1))
@@ -370,7 +393,6 @@ class VerticalAuditCommand(_AuditCommand):
     def run(self, config: AuditConfig, folder: Path, report: Report) -> None:
         from dpzv.audits.vertical import audit_vertical
 
-        self._set_aside(folder)
         options = {"audit": config.options.model_dump(exclude_unset=True)}
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(scratch) / f"{folder.name}.toml"
@@ -406,7 +428,6 @@ class FinetuneAuditCommand(_AuditCommand):
     def run(self, config: AuditConfig, folder: Path, report: Report) -> None:
         from dpzv.audits.language import audit_finetune
 
-        self._set_aside(folder)
         audit_finetune(config.config, config.options, folder, log.info, report)
 
     def outcome(self, folder: Path) -> Outcome | None:

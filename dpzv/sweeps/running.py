@@ -2,8 +2,9 @@
 
 import dataclasses
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,21 @@ from dpzv import storage
 from dpzv.config import SERVER
 from dpzv.config.loading import flatten, read_toml
 from dpzv.config.settings import first_difference
-from dpzv.errors import DpzvError, InputError, RunError
+from dpzv.errors import DpzvError, InputError
 from dpzv.runs.audit_results import Audit
 from dpzv.runs.directory import AUDIT_FILE, CONFIG_FILE, SWEEP_FILE, SWEEP_PLOTS, claim, holds_run
 from dpzv.runs.progress import ignore
 from dpzv.runs.sweep_results import Refutation, Sweep, SweepRun
-from dpzv.sweeps.commands import Command, Outcome, Report, pending_facts
+from dpzv.sweeps.cluster import RayPool, require_ray
+from dpzv.sweeps.commands import Command, Outcome, Report, devices, job_for, pending_facts
 from dpzv.sweeps.grid import Grid, Trial, expand
+from dpzv.sweeps.jobs import Job, LocalPool, Pool, run_jobs
 from dpzv.sweeps.summary import CSV_FILES, summarise, write_csv_files
 
 log = logging.getLogger("dpzv.sweep")
 
 _RUNS_FOLDER = "runs"
+_MOST_JOBS = 1024
 
 
 def run_sweep(
@@ -30,14 +34,21 @@ def run_sweep(
     out: Path,
     settings: Mapping[str, Any] | None = None,
     *,
+    jobs: int | None = None,
+    ray: str | None = None,
     announce: Callable[[str], None] = log.info,
     report: Report = ignore,
 ) -> Sweep:
     """Run whatever `out` still lacks, and return what `sweep.json` holds.
 
     A run that fails raises nothing: it is recorded, and counted in `counts.failed`. Nor
-    does an audit that refutes its claim: it is listed in `refuted`.
+    does an audit that refutes its claim: it is listed in `refuted`. `jobs` runs go at once, here
+    or on the cluster at the address `ray`.
     """
+    if jobs is not None and not (type(jobs) is int and 0 < jobs <= _MOST_JOBS):
+        raise InputError(f"jobs must be a whole number from 1 to {_MOST_JOBS:,}, not {jobs!r:.40}")
+    if ray is not None:
+        require_ray(ray)
     grid = expand(spec, settings or {})
     command = grid.command
     _require_same_base(grid, out)  # first, or a lost sweep.json would be blamed on its CSV files
@@ -46,12 +57,25 @@ def run_sweep(
         trials = [_under_stored_name(trial, out) for trial in grid.trials]
         runs = [_look_up(command, trial, out) for trial in trials]
         _save(spec.stem, grid, runs, out)
+        pending = {at: trial for at, trial in enumerate(trials) if runs[at].status == "pending"}
+
+        def starting() -> Iterator[tuple[int, Trial]]:
+            for index, trial in pending.items():
+                announce(f"run {index + 1} of {len(runs)}: {trial.name}")
+                yield index, trial
+
         try:
-            for index, trial in enumerate(trials):
-                if runs[index].status == "pending":
-                    announce(f"run {index + 1} of {len(runs)}: {trial.name}")
-                    runs[index] = _attempt(command, trial, out, report)
+            if pool := _pool(list(pending.values()), out, jobs, ray):
+                ended = _side_by_side(pool, command, starting(), out)
+            else:
+                ended = ((at, _attempt(command, trial, out, report)) for at, trial in starting())
+            with closing(ended):
+                for index, failure in ended:
+                    runs[index] = _settle(command, trials[index], out, failure)
                     _save(spec.stem, grid, runs, out)
+                    if pool:
+                        done = sum(run.status != "pending" for run in runs)
+                        announce(f"{done} of {len(runs)} runs have ended")
         finally:
             sweep = _save(spec.stem, grid, runs, out)
             write_csv_files(sweep, out)
@@ -144,15 +168,46 @@ def _look_up(command: Command, trial: Trial, out: Path) -> SweepRun:
         return _failed(command, trial, _cause(error))
 
 
-def _attempt(command: Command, trial: Trial, out: Path, report: Report) -> SweepRun:
+def _pool(trials: Sequence[Trial], out: Path, jobs: int | None, ray: str | None) -> Pool | None:
+    """None where the runs go one by one, from this process."""
+    if ray is None or not trials:
+        size = min(jobs or 1, len(trials))
+        return LocalPool(size) if size > 1 else None
+    ledgers = {trial.config.model_dump()["privacy"]["ledger"] for trial in trials} - {None}
+    folders = {out, *(Path(os.path.realpath(ledger)).parent for ledger in ledgers)}
+    gpus = any(devices(trial.config) != {"cpu"} for trial in trials)
+    return RayPool(ray, jobs, folders, gpus)
+
+
+def _side_by_side(
+    pool: Pool, command: Command, trials: Iterable[tuple[int, Trial]], out: Path
+) -> Generator[tuple[int, Exception | None], None, None]:
+    def jobs() -> Iterator[tuple[int, Job]]:
+        for index, trial in trials:
+            command.make_way(folder := out / _RUNS_FOLDER / trial.name)
+            yield index, job_for(trial.config, folder)
+
+    with closing(pool):
+        yield from run_jobs(pool, jobs())
+
+
+def _attempt(command: Command, trial: Trial, out: Path, report: Report) -> Exception | None:
     folder = out / _RUNS_FOLDER / trial.name
     try:
+        command.make_way(folder)
         command.run(trial.config, folder, report)
-        if (outcome := command.outcome(folder)) is None:
-            raise RunError(f"the run ended, but its result in {folder} is not complete")
-        return _describe(command, trial, outcome)
     except Exception as error:
-        return _failed(command, trial, _cause(error))
+        return error
+    return None
+
+
+def _settle(command: Command, trial: Trial, out: Path, failure: Exception | None) -> SweepRun:
+    if failure is not None:
+        return _failed(command, trial, _cause(failure))
+    if (run := _look_up(command, trial, out)).status == "pending":
+        folder = out / _RUNS_FOLDER / trial.name
+        return _failed(command, trial, f"the run ended, but its result in {folder} is not complete")
+    return run
 
 
 def _describe(command: Command, trial: Trial, outcome: Outcome | None) -> SweepRun:

@@ -1,18 +1,22 @@
-"""The process in which a sweep fine-tunes one run."""
+"""The process in which a sweep makes one run."""
 
 import tomllib
 from pathlib import Path
 
-from dpzv.finetuning.config import build_finetune
-from dpzv.finetuning.running import finetune
 from dpzv.runs.children import Parent, work_for_parent
-from dpzv.sweeps.commands import GRACE_SECONDS
+from dpzv.sweeps.commands import command_of
+from dpzv.sweeps.jobs import GRACE_SECONDS, Job
 
 
 def _run(sweep: Parent) -> None:
-    job = sweep.inbox.get(timeout=60)
-    config, out = build_finetune(tomllib.loads(job["config"])), Path(job["out"])
-    finetune(config, out, out.exists(), lambda progress: sweep.tell("progress", progress=progress))
+    job: Job = sweep.inbox.get(timeout=60)
+    tree = tomllib.loads(job["config"])
+    command = command_of(tree)
+    command.run(
+        command.build(tree, {}),
+        Path(job["out"]),
+        lambda progress: sweep.tell("progress", progress=progress),
+    )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from dpzv.errors import InputError, RunError
 from dpzv.runs.budget import require_room
 from dpzv.runs.children import Child, Event, cause_of_failure, end, log_again
 from dpzv.runs.directory import RESULT_FILE, Folder, holds_run, require_usable
-from dpzv.runs.process import thread_share
+from dpzv.runs.process import thread_limits, thread_share
 from dpzv.runs.progress import Progress, ignore
 from dpzv.runs.results import VerticalResult
 from dpzv.vertical.deployment import open_run, require_clients
@@ -87,9 +87,7 @@ def require_files(config: Config) -> None:
 
 
 def _start(party: str, threads: int, events: _Events) -> Child:
-    limits = dict.fromkeys(
-        ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), str(threads)
-    )
+    limits = thread_limits(threads)
     child = Child("dpzv.vertical.worker", [party], limits, lambda event: events.put((party, event)))
     log.info("started %s as process %s", party, child.process.pid)
     return child
