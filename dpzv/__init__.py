@@ -11,10 +11,12 @@ from dpzv.errors import DpzvError, InputError, RunError
 
 if TYPE_CHECKING:
     from dpzv.api.estimators import VerticalClassifier, VerticalRegressor
+    from dpzv.vertical.open.methods.external import Method
 
 __all__ = [
     "DpzvError",
     "InputError",
+    "Method",
     "RunError",
     "VerticalClassifier",
     "VerticalRegressor",
@@ -30,9 +32,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """The estimators import scikit-learn, so they load when they are first asked for."""
+    """These import torch or scikit-learn, so they load when they are first asked for."""
     if name not in __all__:
         raise AttributeError(f"module 'dpzv' has no attribute {name!r}")
+    if name == "Method":
+        from dpzv.vertical.open.methods.external import Method
+
+        return Method
     from dpzv.api import estimators
 
     return getattr(estimators, name)

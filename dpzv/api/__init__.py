@@ -35,11 +35,14 @@ def simulate(
     `settings` maps dotted config keys to values, like `--set`.
     """
     from dpzv.api import arguments
+    from dpzv.api.notebook import progress_bar
     from dpzv.config import load_config
     from dpzv.vertical import simulation
 
     loaded = load_config(arguments.path(config, "config", "run.toml"), arguments.settings(settings))
-    return simulation.simulate(loaded, arguments.path(out, "out", "run"), bool(resume)).as_dict()
+    folder = arguments.path(out, "out", "run")
+    with progress_bar() as bar:
+        return simulation.simulate(loaded, folder, bool(resume), bar.report).as_dict()
 
 
 def train(
@@ -65,8 +68,8 @@ def train(
     `callback` gets the server's row for each step and evaluation. It cannot stop or steer the run.
     """
     from dpzv.api import arguments
+    from dpzv.api.notebook import progress_bar
     from dpzv.api.observer import Observer
-    from dpzv.runs.progress import ignore
     from dpzv.vertical.in_memory import run_locally
     from dpzv.vertical.simulation import admit
 
@@ -75,7 +78,8 @@ def train(
         supplied = replace(supplied, observer=Observer(callback))
     folder, resume = arguments.path(out, "out", "run"), bool(resume)
     finished = admit(config, folder, resume, supplied)
-    return (finished or run_locally(config, folder, resume, ignore, supplied)).as_dict()
+    with progress_bar() as bar:
+        return (finished or run_locally(config, folder, resume, bar.report, supplied)).as_dict()
 
 
 def check(

@@ -24,13 +24,15 @@ def finetune(
 ) -> dict[str, Any]:
     """Do what `dpzv finetune` does, and return the contents of `result.json`."""
     from dpzv.api import arguments
+    from dpzv.api.notebook import progress_bar
     from dpzv.finetuning.config import load_finetune
 
     path, folder = arguments.path(config, "config", "run.toml"), arguments.path(out, "out", "run")
     loaded = load_finetune(path, arguments.settings(settings))
     from dpzv.finetuning import running
 
-    return running.finetune(loaded, folder, bool(resume)).as_dict()
+    with progress_bar() as bar:
+        return running.finetune(loaded, folder, bool(resume), bar.report).as_dict()
 
 
 def audit(
@@ -42,6 +44,7 @@ def audit(
     """
     from dpzv import storage
     from dpzv.api import arguments
+    from dpzv.api.notebook import progress_bar
     from dpzv.config.loading import is_finetune, read_toml
     from dpzv.runs.audit_results import Audit
     from dpzv.runs.directory import AUDIT_FILE
@@ -53,14 +56,20 @@ def audit(
         from dpzv.audits.language import audit_language as run_audit
     else:
         from dpzv.audits.vertical import audit_vertical as run_audit
-    found = run_audit(path, overrides, folder)
+    with progress_bar() as bar:
+        found = run_audit(path, overrides, folder, bar.announce, bar.report)
     if found.verdict == "exceeded":
         log.warning("%s", found.statement[0])
     return storage.read_json(folder / AUDIT_FILE)
 
 
 def sweep(
-    spec: Location, out: Location, *, settings: Mapping[str, Any] | None = None
+    spec: Location,
+    out: Location,
+    *,
+    settings: Mapping[str, Any] | None = None,
+    jobs: int | None = None,
+    ray: str | None = None,
 ) -> dict[str, Any]:
     """Do what `dpzv sweep` does, and return the contents of `sweep.json`. It always resumes.
 
@@ -69,12 +78,17 @@ def sweep(
     """
     from dpzv import storage
     from dpzv.api import arguments
+    from dpzv.api.notebook import progress_bar
     from dpzv.report.sweep_audits import refutations
     from dpzv.runs.directory import SWEEP_FILE
     from dpzv.sweeps import run_sweep
 
     path, folder = arguments.path(spec, "spec", "sweep.toml"), arguments.path(out, "out", "sweep")
-    done = run_sweep(path, folder, arguments.settings(settings))
+    overrides, jobs = arguments.settings(settings), arguments.plain(jobs, "jobs")
+    with progress_bar() as bar:
+        done = run_sweep(
+            path, folder, overrides, jobs=jobs, ray=ray, announce=bar.announce, report=bar.report
+        )
     for refutation in refutations(done):
         log.warning("%s", refutation)
     return storage.read_json(folder / SWEEP_FILE)

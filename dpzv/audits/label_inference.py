@@ -18,6 +18,7 @@ from dpzv.audits.open_games import gradient_estimates, leading_rows
 from dpzv.audits.options import Options
 from dpzv.audits.runner import AuditRunner, OpenRun, known_count, require_budget, sample_of, varied
 from dpzv.config import Config
+from dpzv.config.methods import public_name
 from dpzv.errors import InputError
 from dpzv.models import metrics
 from dpzv.models.deep import DeepEncoder
@@ -26,7 +27,7 @@ from dpzv.models.task import Task
 from dpzv.runs.audit_results import LabelLeakage, LabelRun, LabelScores
 from dpzv.transport.messages import FILL, HOLDOUT, STEP, Message
 from dpzv.vertical.open.hyperparameters import derive_plan
-from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods import load_method, method_class
 from dpzv.vertical.open.methods.base import Upload
 from dpzv.vertical.open.plan import OpenPlan
 from dpzv.vertical.open.spec import OpenServerSpec
@@ -53,7 +54,9 @@ def plan_label_runs(config: Config, spec: OpenServerSpec, options: Options) -> l
     """Under a lifetime budget, only the config's own method and ε are run unless more are named."""
     rivals, looser = ((), ()) if config.privacy.ledger else (_METHODS, _LOOSER)
     epsilons = sorted(options.epsilons or {config.privacy.epsilon, *looser})
-    methods = options.methods or dict.fromkeys((*rivals, spec.terms.method))
+    methods = options.methods or dict.fromkeys((*rivals, config.method or spec.terms.method))
+    for method in methods:
+        load_method(method)
     runs = [
         _plan_run(config, spec, method, epsilon, options)
         for method in methods
@@ -108,7 +111,7 @@ def _plan_run(
     changes: dict[str, Any] = {"method": method, "privacy.epsilon": epsilon, "train.evaluations": 0}
     changes |= sample_of(spec.terms.counts, options.label_rows)
     counts = spec.terms.counts.model_copy(update={"train": _rows(spec, options)})
-    if method != spec.terms.method:
+    if public_name(method) != spec.terms.method:
         changes |= dict.fromkeys(_TUNED) | {"privacy.accounting": "strict"}
         changes["upload.epsilon"] = math.inf  # which first-order methods refuse
 
@@ -123,11 +126,11 @@ def _plan_run(
             max(options.most_replies // len(plan.clients) // schedule.batches, 1) * schedule.batches
         )
         if steps >= schedule.steps:
-            return PlannedRun(method, epsilon, changed, plan)
+            return PlannedRun(public_name(method), epsilon, changed, plan)
         changes["train.steps"] = steps
-        return PlannedRun(method, epsilon, *planned(), shortened=True)
+        return PlannedRun(public_name(method), epsilon, *planned(), shortened=True)
     except InputError as error:
-        return PlannedRun(method, epsilon, skipped=str(error))
+        return PlannedRun(public_name(method), epsilon, skipped=str(error))
 
 
 def _measure(

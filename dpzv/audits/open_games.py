@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dpzv.audits.canaries import Game, side_targets
 from dpzv.audits.runner import OpenRun
+from dpzv.models.custom import user_errors
 from dpzv.models.heads import row_gradients
 from dpzv.models.task import Loss
 from dpzv.privacy.clipping import Factors
@@ -314,6 +315,7 @@ def gradient_estimates(method: Method, step: int, upload: Upload, reply: Tensor)
     if method.replies_by_row:
         return reply.reshape(rows, -1)
     gradients = torch.zeros(rows, method.link.width, requires_grad=True)
-    with torch.enable_grad():
+    problem = "the audit of labels needs an `answer` that autograd can follow, and it cannot"
+    with torch.enable_grad(), user_errors(problem):
         agreement = (_row_terms(method, step, gradients, upload) @ reply).sum()
-    return torch.autograd.grad(agreement, gradients)[0]
+        return torch.autograd.grad(agreement, gradients)[0]

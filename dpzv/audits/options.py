@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, create_model, model_validator
 
 from dpzv.config.loading import key_parts, read_toml, validate
-from dpzv.config.methods import OPEN_METHODS
+from dpzv.config.methods import OPEN_METHODS, is_external
 from dpzv.config.schema import Count, Epsilon, Section, Width
 from dpzv.errors import InputError
 
@@ -27,8 +27,8 @@ def _as_list(value: Any) -> Any:
 
 
 def _methods(names: list[str]) -> list[str]:
-    if not OPEN_METHODS.keys() >= set(names):
-        raise ValueError(f"must be among {', '.join(OPEN_METHODS)}")
+    if not all(name in OPEN_METHODS or is_external(name) for name in names):
+        raise ValueError(f'must be among {", ".join(OPEN_METHODS)}, or "module:Class"')
     return names
 
 

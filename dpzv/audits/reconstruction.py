@@ -195,7 +195,7 @@ class Uploads:
             if differences is not None and shape == "unit":
                 unit = units(request.step, differences.shape[1], offer.width, centre.device)
                 differences = differences / slopes[:, unit]
-            elif differences is not None and shape == "dense":
+            elif differences is not None and differences.ndim == 3:
                 differences = differences / slopes[:, None]
         self.embeddings.append(View(rows, centre.nan_to_num(0, 0, 0)))
         parts = [centre] if differences is None else [centre, differences.flatten(1)]

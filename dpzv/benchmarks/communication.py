@@ -15,7 +15,7 @@ from typing import Any
 
 from dpzv.benchmarks.runner import BenchRunner, clients_of
 from dpzv.config import SERVER, Config
-from dpzv.config.methods import OPEN_METHODS
+from dpzv.config.methods import SEALED, is_external
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.runs.results import OpenPlan, VerticalResult
 from dpzv.transport.channel import Address
@@ -107,7 +107,7 @@ def measure_communication(
         ["bytes"],
     )
     tables = [cost_table, target_table, _kernel(bench)]
-    if open_methods := [method for method in methods if method in OPEN_METHODS]:
+    if open_methods := [method for method in methods if method != SEALED]:
         tables.append(_codecs(bench, open_methods))
     return bench.write("communication", "Communication", tables)
 
@@ -131,9 +131,10 @@ def _total(result: VerticalResult) -> int:
 def _name(result: VerticalResult) -> list[Value]:
     """The method, and K unless it replies with each row's gradient, as VAFL and its kin do."""
     plan, steps = result.plan, _epochs(result)
-    if isinstance(plan, OpenPlan) and steps and not issubclass(method_class(result.method), Vafl):
-        return [result.method, str(plan.directions)]
-    return [result.method, ""]
+    if not (isinstance(plan, OpenPlan) and steps):
+        return [result.method, ""]
+    by_row = not is_external(result.method) and issubclass(method_class(result.method), Vafl)
+    return [result.method, "" if by_row else str(plan.directions)]
 
 
 def _halving_runs(

@@ -14,6 +14,7 @@ from dpzv.benchmarks.runner import (
 from dpzv.config import SERVER
 from dpzv.config.backbones import BACKBONES
 from dpzv.config.loading import to_toml
+from dpzv.config.methods import is_external
 from dpzv.runs.bench_results import Benchmark, BenchTable, Unit, Value
 from dpzv.text import size
 from dpzv.vertical.open.methods import method_class
@@ -101,7 +102,11 @@ def _variants(
     if tune != "lora":
         tunings[", LoRA"] = {f"clients.{client}.tune": "lora"}
     for method in methods:
-        if not issubclass(method_class(method), FirstOrder) or tune == "head":
+        if (
+            is_external(method)
+            or tune == "head"
+            or not issubclass(method_class(method), FirstOrder)
+        ):
             yield method, {"method": method, "train.recompute": False}
             continue
         for name, tuning in tunings.items():

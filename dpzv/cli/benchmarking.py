@@ -50,13 +50,15 @@ def bench(
     """Measure memory, communication, speed, the cost of per-row clipping, or a GPU."""
     from dpzv.benchmarks.runner import DEFAULT_CONFIG, BenchRunner
     from dpzv.config import build_config, parse_settings
-    from dpzv.config.methods import OPEN_METHODS
+    from dpzv.config.methods import OPEN_METHODS, is_external
 
     if not (0 < target <= 1 and 0 < bandwidth < math.inf and 0 <= round_trip < math.inf):
         raise InputError("--target must lie in (0, 1], --bandwidth above 0, --round-trip from 0")
     names = (*OPEN_METHODS, "sealed")
-    for name in set(method or ()).difference(names):
-        raise InputError(f"--method must be one of {', '.join(names)} (got {name!r})")
+    for name in (name for name in method or () if not (name in names or is_external(name))):
+        raise InputError(
+            f"--method must be one of {', '.join(names)} or module:Class (got {name!r})"
+        )
     show_logs()
     overrides = parse_settings(settings or ())
     if what == What.GPU:
@@ -86,11 +88,12 @@ def bench(
         )
     if "sealed" in (method or ()) and loaded.sealed.labels is None:
         raise InputError("--method sealed needs --set sealed.labels=encrypted, or =randomised")
+    own = [str(loaded.method)] if sealed or is_external(loaded.method) else []
     runner = BenchRunner(loaded, out, announce)
     if what == What.MEMORY:
         from dpzv.benchmarks.memory import measure_backbone, measure_memory
 
-        methods = method or [*sealed, "dpzv", "vafl"]
+        methods = method or [*own, "dpzv", "vafl"]
         if loaded.has_backbone and "sealed" not in methods:
             _show(measure_backbone(runner, methods, repeats), out)
         else:
@@ -100,7 +103,7 @@ def bench(
 
         link = Link(bandwidth * 1e6, round_trip / 1e3)
         methods, counts = (
-            method or [*sealed, *OPEN_METHODS],
+            method or [*own, *OPEN_METHODS],
             directions or ([] if method else [1, 8]),
         )
         _show(measure_communication(runner, methods, counts, target, link), out)

@@ -37,7 +37,7 @@ _PATHS = (
 )
 # Either a name on the Hugging Face Hub, or a folder.
 _NAMES = ("model.name", "model.pretrained", "clients.*.pretrained", "data.hub")
-_FACTORIES = ("model.encoder", "model.head", "clients.*.encoder")
+_FACTORIES = ("method", "model.encoder", "model.head", "clients.*.encoder")
 
 
 def load_config(path: Path, settings: Mapping[str, Any] | None = None) -> Config:

@@ -119,7 +119,11 @@ Factory = Annotated[str, _matching(r".+:\w+", '"module:factory"')]
 Encoder = Annotated[
     str, _matching("|".join([*_ENCODERS, r".+:\w+"]), f'{", ".join(_ENCODERS)} or "module:factory"')
 ]
-Method = Annotated[str, _one_of(METHODS)]
+BuiltInMethod = Annotated[str, _one_of(METHODS)]
+Method = Annotated[
+    str,
+    _matching("|".join([*METHODS, r".+:\w+"]), f'one of {", ".join(METHODS)} or "module:Class"'),
+]
 Dataset = Annotated[str, _one_of(DATASETS)]
 LabelChannel = Annotated[Literal["encrypted", "randomised"], BeforeValidator(_spelt_with_s)]
 Name = Annotated[str, Field(min_length=1)]
@@ -285,6 +289,7 @@ class Party(Section):
     sheet: str | None = None
     device: Annotated[Device | None, FREE] = None
     threads: Annotated[int | None, Field(gt=0, le=1024), FREE] = None
+    transcript: Annotated[bool | None, FREE] = None
 
     @property
     def id_columns(self) -> tuple[str, ...]:
@@ -335,6 +340,7 @@ class Config(Section):
     method: Annotated[Method | None, SHARED, OFFERED] = None
     seed: Annotated[int, Field(ge=0, lt=2**63), SHARED, OFFERED] = 0
     device: Annotated[Device, FREE] = "auto"
+    tensorboard: Annotated[bool | None, FREE] = None
     privacy: Privacy = Privacy()
     upload: Upload = Upload()
     sealed: Sealed = Sealed()

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from dpzv.config.loading import flatten
 from dpzv.config.marks import FREE, OFFERED, SHARED, SHARED_IF_CHANGED, fields, marked
+from dpzv.config.methods import public_name
 from dpzv.config.schema import SERVER, Client, Config
 
 # Left unset, these follow the run's terms. They are compared as what they then fall back to, which
@@ -89,7 +90,10 @@ def _unused(config: Config) -> set[str]:
 
 def _values_for(config: Config, client: str) -> dict[str, Any]:
     values = flatten(config.model_dump(exclude={"clients", *_unused(config)}))
-    return values | {"model.embedding_dim": config.client(client).embedding_dim}
+    return values | {
+        "method": config.method and public_name(config.method),
+        "model.embedding_dim": config.client(client).embedding_dim,
+    }
 
 
 def _settings(

@@ -130,6 +130,7 @@ class FinetuneConfig(Section):
     task: Task | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Annotated[Device, FREE] = "auto"
+    tensorboard: Annotated[bool | None, FREE] = None
     model: Model
     data: Data
     prompt: Prompt = Prompt()

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 
 from dpzv.config import Config, build_config, load_config, parse_settings
 from dpzv.config.loading import flatten, overridden, validate
-from dpzv.config.methods import SEALED
-from dpzv.config.schema import Method, Sealed, Section
+from dpzv.config.methods import SEALED, is_external
+from dpzv.config.schema import BuiltInMethod, Sealed, Section
 from dpzv.errors import InputError
 from dpzv.flower.shared_config import accept
 from dpzv.transport.channel import Address
@@ -68,6 +68,11 @@ class RunKeys(_PartyKeys):
             raise InputError(f"the run config: cannot split set into pairs: {error}") from None
         config = load_config(_path(self.config), parse_settings(pairs))
         require_clients(config)
+        if is_external(config.method):
+            raise InputError(
+                "over Flower the server may name built-in methods only. For a method of your own, "
+                "use `dpzv server` and `dpzv client`."
+            )
         return config
 
 
@@ -81,7 +86,7 @@ class NodeKeys(_PartyKeys):
     id: str | None = None
     matching: Literal["psi", "plain"] | None = None
     timeout: Seconds | None = None
-    method: Method | None = None
+    method: BuiltInMethod | None = None
     sealed: Sealed = Sealed()
 
     @model_validator(mode="after")

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from dpzv.config import Config
 from dpzv.config.marks import OFFERED, marked
+from dpzv.config.methods import METHODS
 from dpzv.errors import InputError
 from dpzv.text import quote
 
@@ -17,6 +18,11 @@ def accept(offered: Mapping[str, object], demanded: Mapping[str, object]) -> dic
             raise InputError(
                 f"the server sent the setting {quote(key)}, which a client never takes from a run. "
                 "Check that both have the same release of dpzv."
+            )
+        if key == "method" and value not in METHODS:
+            raise InputError(
+                f"the server asks for the method {quote(str(value))}, which is not built in. A "
+                "client loads only the code that its own config names."
             )
         if demanded.get(key, value) != value:
             raise InputError(

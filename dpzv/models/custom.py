@@ -41,7 +41,7 @@ def build(source: ModuleSource, inputs: int, outputs: int, role: str) -> tuple[n
 
     `role` names it in errors, as in "the encoder of client 'bank'".
     """
-    made = _resolve(source, role) if isinstance(source, str) else source
+    made = load_named(source, role) if isinstance(source, str) else source
     if isinstance(made, nn.Module):
         module = copy_module(made, role)
         sizing = "A factory(inputs, outputs) in place of a ready module gets the right sizes."
@@ -134,7 +134,8 @@ def same(left: Tensor, right: Tensor) -> bool:
     return left.shape == right.shape and torch.allclose(left, right, 1e-6, 1e-7, equal_nan=True)
 
 
-def _resolve(text: str, role: str) -> nn.Module | Callable[[int, int], nn.Module]:
+def load_named(text: str, role: str) -> Any:
+    """What "module:name" names. The text must come from this party's own config."""
     location, _, name = text.rpartition(":")
     with user_errors(f"{role}: cannot load {text!r}"):
         if location.endswith(".py"):
@@ -148,8 +149,7 @@ def _resolve(text: str, role: str) -> nn.Module | Callable[[int, int], nn.Module
             spec.loader.exec_module(module)
         else:
             module = importlib.import_module(location)
-        found: nn.Module | Callable[[int, int], nn.Module] = getattr(module, name)
-    return found
+        return getattr(module, name)
 
 
 def _brief(error: Exception) -> str:

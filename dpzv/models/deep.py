@@ -15,6 +15,7 @@ from dpzv.models.prefix import cached
 # At these, it moves a pretrained model's output by about a tenth of its spread between rows.
 _PRETRAINED_RATES = {"full": 0.03, "top-k": 0.1, "lora": 1.0}
 _UNTRAINED_RATE = 0.5
+_EDGES_RATE = 0.02  # the start of "cnn" is worth keeping, as pretrained weights are
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class DeepEncoder(nn.Module):
         self.top.to(backbone.device)
         relative = options.rate or _default_learning_rate(backbone)
         self.learning_rate = relative * _weight_rms(backbone)
+        self.gain = 1.0  # of the backbone's two-point differences, beside those of `top`
         self._packed: tuple[Tensor, Tensor] | None = None  # like a row, and like its prefix
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -106,6 +108,8 @@ def tuned_state(encoder: nn.Module) -> dict[str, Tensor]:
 
 def _default_learning_rate(backbone: Backbone) -> float:
     settings = backbone.settings
+    if settings.encoder == "cnn" and not settings.random_start:
+        return _EDGES_RATE
     if not settings.pretrained:
         return _UNTRAINED_RATE
     rate = _PRETRAINED_RATES[settings.tune]

@@ -13,7 +13,7 @@ import json
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, Self, TypeVar, cast
 
 from pydantic import BaseModel
 
@@ -24,11 +24,17 @@ from dpzv.privacy.plan import Plan
 from dpzv.runs.budget import Budgeted, lifetime_account, require_apart
 from dpzv.runs.directory import CONFIG_FILE, METRICS_FILE, RESULT_FILE, Folder
 from dpzv.runs.results import Result
+from dpzv.runs.tensorboard import TensorBoard, require_tensorboard
 
 if TYPE_CHECKING:
     from dpzv.privacy.releases import Releases
 
 _Result = TypeVar("_Result", bound=Result)
+
+
+class RunConfig(Budgeted, Protocol):
+    @property
+    def tensorboard(self) -> bool | None: ...
 
 
 class Run:
@@ -38,10 +44,13 @@ class Run:
     """
 
     def __init__(
-        self, config: Budgeted, settings: Mapping[str, str], out: Path, resume: bool
+        self, config: RunConfig, settings: Mapping[str, str], out: Path, resume: bool
     ) -> None:
         self._config, self._settings = config, settings
         self._metrics: storage.Lines | None = None
+        self._board: TensorBoard | None = None
+        if config.tensorboard:
+            require_tensorboard()
         with ExitStack() as stack:
             self.folder = stack.enter_context(Folder(out, SERVER, resume))
             self.record = self.folder.record(settings)  # None until a run has begun here
@@ -87,6 +96,9 @@ class Run:
         self._metrics = self._files.enter_context(
             closing(storage.Lines(self.folder.path / METRICS_FILE))
         )
+        if self._config.tensorboard:
+            board = TensorBoard(self.folder.path / "tensorboard")
+            self._board = self._files.enter_context(closing(board))
         self.log({"kind": "start", "format_version": storage.FORMAT_VERSION})
         return releases
 
@@ -94,9 +106,13 @@ class Run:
         """A line of `metrics.jsonl`."""
         assert self._metrics is not None
         self._metrics.write(json.dumps(row))
+        if self._board:
+            self._board.log(row)
 
     def finish(self, result: _Result) -> _Result:
         """Write `result.json`, and return what it holds."""
+        if self._board:
+            self._board.finish(result.as_dict())
         return result.parse(
             self.folder.write_result(result.as_dict()), self.folder.out / RESULT_FILE
         )

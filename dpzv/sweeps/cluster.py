@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 60.0
 def require_ray(address: str) -> None:
     if find_spec("ray") is None:
         raise InputError("--ray needs the ray extra: pip install '.[ray]' in a clone of dpzv")
-    if address in ("", "local"):
+    if not isinstance(address, str) or address in ("", "local"):
         raise InputError(
             '--ray needs a running cluster, as HOST:PORT or "auto". On one machine, use --jobs.'
         )

@@ -158,7 +158,7 @@ def pending_facts(
 class SimulateCommand:
     family: Family = "vertical"
     free_keys = re.compile(
-        r"data\.root|network\.timeout|((server|clients\.[^.]+)\.)?(device|threads)"
+        r"tensorboard|data\.root|network\.timeout|((server|clients\.[^.]+)\.)?(device|threads)"
     )
     problem_keys: tuple[str, ...] = ("data.dataset", "privacy.epsilon", "method", "sealed.labels")
 
@@ -229,7 +229,9 @@ class FinetuneCommand:
     """A peak of memory is its process's, so a run in a `shared_process` reports none."""
 
     family: Family = "finetune"
-    free_keys = re.compile(r"device|data\.root|model\.(cache_\w+|save)|train\.micro_batch")
+    free_keys = re.compile(
+        r"tensorboard|device|data\.root|model\.(cache_\w+|save)|train\.micro_batch"
+    )
     problem_keys: tuple[str, ...] = (
         "data.dataset",
         "data.train",

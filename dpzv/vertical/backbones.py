@@ -3,9 +3,10 @@
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from dpzv.config import Config
 from dpzv.config.backbones import BACKBONES, RESNETS
-from dpzv.config.methods import OPEN_METHODS
+from dpzv.config.methods import OPEN_METHODS, is_external
 from dpzv.data.dataset import Matrix, PartyDataset, Preprocessing, Rows, numbered_keys
 from dpzv.data.projection import fit_projection
 from dpzv.errors import InputError
@@ -51,7 +52,8 @@ class BackboneDataset(PartyDataset):
     """A frozen backbone is preprocessing, and a row's features are its output.
 
     Under a tuned one they are the sample itself. A table's other columns follow in both cases.
-    `dry` gives every row the first one's output, which is enough to make a plan.
+    `dry` gives every row the first one's output, which is enough to make a plan. `former` builds
+    the backbone as an earlier release did, for a stored run that began with that one.
     """
 
     def __init__(
@@ -61,6 +63,7 @@ class BackboneDataset(PartyDataset):
         components: int | None = None,
         cache_dir: Path | None = None,
         dry: bool = False,
+        former: Callable[[], Backbone] | None = None,
     ) -> None:
         self.party, self.keys, self.text_names = samples.party, samples.keys, samples.text_names
         self.backbone = backbone
@@ -69,7 +72,7 @@ class BackboneDataset(PartyDataset):
         self._columns = samples.columns
         self._components = None if self.tuned else components
         self._cache_dir = cache_dir
-        self._dry = dry
+        self._dry, self._former = dry, former
         self._expected: Rows = np.empty(0, np.int64)
         self._pooled: Matrix | None = None  # of the expected rows
 
@@ -95,6 +98,8 @@ class BackboneDataset(PartyDataset):
 
     def encode(self, preprocessing: Preprocessing, rows: Rows) -> Matrix:
         """Pixels that a tuned backbone is to read stay bytes."""
+        if self._former and not self.backbone.fingerprint.matches(preprocessing.backbone):
+            self.backbone, self._former, self._pooled = self._former(), None, None
         if not self.backbone.fingerprint.matches(preprocessing.backbone):
             raise InputError(
                 f"the backbone of client {self.party!r} is not the one that this run began with. "
@@ -201,14 +206,23 @@ def with_backbone(config: Config, samples: Samples, dry: bool = False) -> Backbo
     settings = Settings(
         **{key: value for key, value in section.items() if key in _SETTINGS and value is not None},
         micro_batch=config.train.micro_batch,
-        backpropagated=method in OPEN_METHODS and issubclass(method_class(method), FirstOrder),
+        backpropagated=is_external(method)
+        or (method in OPEN_METHODS and issubclass(method_class(method), FirstOrder)),
     )
     shape, device = samples.values.shape[1:], party_device(config, client)
+
+    def load(chosen: Settings) -> Backbone:
+        with starting(config.seed, f"{client} backbone"):
+            return load_backbone(chosen, shape, device, _role(client))
+
     return_free_memory()
-    with starting(config.seed, f"{client} backbone"):
-        backbone = load_backbone(settings, shape, device, _role(client))
+    backbone = load(settings)
     return_free_memory()
-    return BackboneDataset(samples, backbone, config.model.components, _cache_dir(config), dry)
+    former = partial(load, replace(settings, random_start=True))
+    options = config.model.components, _cache_dir(config), dry
+    return BackboneDataset(
+        samples, backbone, *options, former if settings.encoder == "cnn" else None
+    )
 
 
 def backbone_options(config: Config, client: str) -> BackboneOptions:

@@ -24,6 +24,7 @@ from dpzv.vertical.matching import send_keys
 from dpzv.vertical.protocol import ENCODER_FILE, client_side
 from dpzv.vertical.spec import ClientManifest, protocol_of
 from dpzv.vertical.traffic_log import TrafficLog
+from dpzv.vertical.transcript import Transcript
 
 
 class Client:
@@ -49,6 +50,8 @@ class Client:
         self._log = logging.getLogger(f"dpzv.{name}")
         record = folder and folder.record(lasting_settings(config, name))
         self._traffic = TrafficLog(name, folder.path if folder and record else None)
+        recorded = config.client(name).transcript
+        self._transcript = Transcript(folder.out, name) if folder and recorded else None
         party_device(config, name)  # a missing GPU shows before the data is read
         self._shared = dataset is not None  # then the caller may read it again
         with explaining_client_memory(name):
@@ -71,7 +74,8 @@ class Client:
 
     def converse(self) -> Conversation:
         """From the greeting on. After a lost link it is called anew."""
-        return self._traffic.counting(self._converse())
+        conversation = self._traffic.counting(self._converse())
+        return self._transcript.recording(conversation) if self._transcript else conversation
 
     def _converse(self) -> Conversation:
         hello = Hello(

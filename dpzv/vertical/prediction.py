@@ -99,10 +99,10 @@ class FinishedClient:
             )
         _require_module(name, record["own_module"], supplied.encoder(config, name))
         self._rows = with_samples(config, table, supplied)
-        side = client_side(protocol)(config, self._rows, supplied, False, ignore)
-        self._predictor = side.predictor(record, self.files, stack)
         # A column that cannot be read must show before any party has spent a round.
         self._rows.encode(self.manifest.preprocessing, self._rows.locate(table.keys[:1]))
+        side = client_side(protocol)(config, self._rows, supplied, False, ignore)
+        self._predictor = side.predictor(record, self.files, stack)
 
     def compute(self, keys: list[str]) -> Tensor:
         return self.compute_with_features(keys)[0]

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from torch import nn
 
-from dpzv.config import Config
+from dpzv.config import SERVER, Config
 from dpzv.data.dataset import Labels, PartyDataset
 from dpzv.errors import InputError
 from dpzv.models import metrics
@@ -39,6 +39,7 @@ from dpzv.vertical.refitting import (
     unmatched_rows,
 )
 from dpzv.vertical.spec import AlignedRows, Alignment, ServerSpec, protocol_of
+from dpzv.vertical.transcript import Transcript
 
 log = logging.getLogger("dpzv.server")
 
@@ -67,6 +68,7 @@ class Server(Planner):
         self.side: ServerSide | None = None  # once the plan is frozen
         self._run, self._report = run, report
         self._store = CheckpointStore(run.folder)
+        self._transcript = Transcript(run.folder.out, SERVER) if config.server.transcript else None
         self._started = self._reported = self._spent_due = time.monotonic()
         self._spent: float | None = None
         if run.record is not None:
@@ -80,7 +82,11 @@ class Server(Planner):
             self._checkpoint()
 
     def handle(self, client: str, message: Message) -> Message | None:
+        if self._transcript:
+            self._transcript.asked(client, message)
         answer = super().handle(client, message)
+        if self._transcript and answer is not None:
+            self._transcript.sent(client, answer)
         if self.side is not None:
             while self.side.metrics:
                 self._log_metrics(self.side.metrics.pop(0))

@@ -43,7 +43,7 @@ class TrainingSpec(Record):
     """The terms that the server tells every client. All of it is public among the parties."""
 
     run: Annotated[str, Field(pattern=r"^[\w-]{1,64}$")]
-    method: Annotated[str, Field(max_length=32)]
+    method: Annotated[str, Field(max_length=200)]
     counts: Counts
 
     @property

@@ -197,7 +197,9 @@ def test_a_node_without_the_sweeps_files_or_its_locks_takes_no_run(tmp_path):
 
 
 @pytest.mark.slow
-def test_bad_options_and_an_absent_cluster_are_named(on_loopback, federation, tmp_path, monkeypatch):
+def test_bad_options_and_an_absent_cluster_are_named(
+    on_loopback, federation, tmp_path, monkeypatch
+):
     spec = federation.with_name("spec.toml")
     spec.write_text(SPEC % 0)
     for options in {"jobs": 0}, {"jobs": 1.5}, {"ray": "local"}:

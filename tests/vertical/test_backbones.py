@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from federations import make_frames
+from federations import make_frames, require_data
 from harness import Rig
 
 import dpzv
@@ -203,3 +203,15 @@ def test_a_text_client_on_a_cpu_loads_no_package_for_images_or_gpus(model):
     loaded = set(done.stdout.split())
     assert "transformers.modeling_utils" in loaded
     assert not loaded & {"PIL", "accelerate", "scipy", "torchvision", "triton"}
+
+
+@pytest.mark.slow
+def test_the_cnn_beats_the_linear_encoder_on_its_defaults(tmp_path):
+    data = {"dataset": "mnist", "root": str(require_data("mnist")), "rows": 2400, "clients": 2}
+    tree = {"data": data, "privacy": {"epsilon": 8, "insecure_noise_seed": 0}}
+    tree |= {"model": {"embedding_dim": 4}, "train": {"evaluations": 0}}
+    linear, cnn = (
+        run_locally(build_config(tree, {"model.encoder": e}), tmp_path / e, False, ignore)
+        for e in ("linear", "cnn")
+    )
+    assert cnn.test["accuracy"] > linear.test["accuracy"] > 0.6

@@ -42,6 +42,7 @@ class Settings:
     image_size: int | None = None
     micro_batch: int | None = None
     backpropagated: bool = False  # then tuned weights stay float32, as an optimiser needs
+    random_start: bool = False  # of "cnn", as in the runs of version 0.1.0
 
     @property
     def weight_precision(self) -> Precision:

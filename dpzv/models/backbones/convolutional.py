@@ -1,5 +1,6 @@
 """A small convolutional network, and torchvision's ResNets."""
 
+import math
 import os
 from collections.abc import Sequence
 from functools import partial
@@ -15,6 +16,8 @@ from dpzv.text import cause
 _WEIGHTS_FILE = "model.safetensors"
 _CHANNELS = (3, 16, 32, 64)
 _POOLED = (2, 4)
+_ANGLES = 8
+_RANDOM_SHARE = 0.3
 
 
 class Convolutional(Backbone):
@@ -25,8 +28,11 @@ class Convolutional(Backbone):
         usual = PRETRAINED_SIZE if settings.pretrained else None
         self._transform = ImageTransform(shape, resized(shape, settings.image_size or usual))
         self.default_micro_batch = self._transform.default_micro_batch
+        self._centred = settings.encoder == "cnn" and not settings.random_start
         if settings.encoder == "cnn":
             self.network = nn.Sequential(*map(_block, _CHANNELS, _CHANNELS[1:]))
+            if not settings.random_start:
+                _start_at_edges([part for part in self.modules() if isinstance(part, nn.Conv2d)])
             self._stem, self._blocks = [], list(self.network)
             # So few channels tell little without knowing roughly where.
             self._pooled = _POOLED
@@ -69,7 +75,12 @@ class Convolutional(Backbone):
         return self._transform(samples).contiguous(memory_format=torch.channels_last)
 
     def _pool(self, maps: Tensor) -> Tensor:
-        return nn.functional.adaptive_avg_pool2d(maps.float(), self._pooled).flatten(1)
+        cells = nn.functional.adaptive_avg_pool2d(maps.float(), self._pooled)
+        # A channel's mean is much the same in all images, and would use up the clip norm. But a
+        # small map has little else.
+        if self._centred and maps[0, 0].numel() >= math.prod(_POOLED):
+            cells = cells - cells.mean((2, 3), keepdim=True)
+        return cells.flatten(1)
 
 
 def _apply(layers: Sequence[nn.Module], values: Tensor) -> Tensor:
@@ -81,6 +92,29 @@ def _apply(layers: Sequence[nn.Module], values: Tensor) -> Tensor:
 def _block(inputs: int, outputs: int) -> nn.Module:
     convolution = nn.Conv2d(inputs, outputs, 3, stride=1 if inputs == 3 else 2, padding=1)
     return nn.Sequential(convolution, nn.GroupNorm(4, outputs), nn.GELU())
+
+
+@torch.no_grad()
+def _start_at_edges(layers: Sequence[nn.Conv2d]) -> None:
+    """Sobel filters at eight angles, then blurs, each beside some of its random start.
+
+    Private training moves so many weights little, so the start must be useful as it is.
+    """
+    first, *later = layers
+    smooth, slope = torch.tensor([1.0, 2.0, 1.0]), torch.tensor([-1.0, 0.0, 1.0])
+    across = torch.outer(smooth, slope)
+    first.weight -= first.weight.mean((2, 3), keepdim=True)
+    for unit in range(_ANGLES):
+        angle = 2 * math.pi * unit / _ANGLES
+        first.weight[unit] = (math.cos(angle) * across + math.sin(angle) * across.T) / 8
+    for layer in later:
+        units = torch.arange(layer.out_channels)
+        layer.weight *= _RANDOM_SHARE
+        layer.weight[units, units % layer.in_channels] += torch.outer(smooth, smooth) / 16
+    for layer in layers:
+        assert layer.bias is not None
+        layer.bias.zero_()
+        layer.padding_mode = "replicate"  # zeros would make the border an edge
 
 
 def _resnet(name: str, pretrained: str | None, role: str) -> nn.Module:

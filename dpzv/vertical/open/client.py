@@ -33,6 +33,8 @@ from dpzv.vertical.explanation import column_importance
 from dpzv.vertical.handshake import Welcome
 from dpzv.vertical.open.codecs import Codec
 from dpzv.vertical.open.encoder import EncoderSpec, encoder_spec, initialise, load_weights
+from dpzv.vertical.open.methods import load_method
+from dpzv.vertical.open.methods.layered import LayeredLearner
 from dpzv.vertical.open.optimisers import Optimiser, make_optimiser
 from dpzv.vertical.open.spec import SHARED_DIRECTIONS, EncoderInfo, OpenManifest, OpenTrainingSpec
 from dpzv.vertical.open.upload_noise import (
@@ -115,6 +117,7 @@ class OpenClient(ClientSide):
     def make_offer(
         self, matrix: Matrix, preprocessing: Preprocessing, counts: Counts
     ) -> EncoderInfo:
+        load_method(self._config.method)
         config, features, fitted = self._config, matrix.shape[1], preprocessing.fitted
         self._encoder, width = self._spec.prepare(config, counts, features, fitted, self._device)
         linear, init = isinstance(self._encoder, LinearEncoder), config.model.init
@@ -142,6 +145,12 @@ class OpenClient(ClientSide):
     def accept(self, answer: Message, counts: Counts) -> OpenTrainingSpec:
         terms = answer.parse(OpenTrainingSpec)
         terms.require_fit(self.name, self._config, counts)
+        ours = terms.count_differences(self.name, self._offer)
+        if terms.differences.get(self.name, ours) != ours:
+            raise InputError(
+                f"method {terms.method!r} has {ours} differences at client {self.name!r}, and "
+                f"{terms.differences[self.name]} at the server. Give both the same code."
+            )
         # In a simulation one user holds every table, and the summary says the same.
         if terms.reveals_columns(self.name, self._offer) and not self._local:
             self._log.warning(
@@ -156,7 +165,10 @@ class OpenClient(ClientSide):
         terms, upload, plan = manifest.terms, self._config.upload, None
         assert isinstance(terms, OpenTrainingSpec)
         scale = initialise(self._encoder, matrix[: terms.counts.train], self._pca, terms.start_gain)
-        whole = OpenManifest(**dict(manifest), secret=self._secret(), scale=scale)
+        gain = self._backbone_gain(terms)
+        whole = OpenManifest(
+            **dict(manifest), secret=self._secret(), scale=scale, backbone_gain=gain
+        )
         if self._offer.upload_noise:
             plan = plan_uploads(terms, self._offer, **upload.model_dump()).model_dump()
         own_module = self.name in self._supplied.modules
@@ -165,10 +177,13 @@ class OpenClient(ClientSide):
     def open(
         self, record: Mapping[str, Any], matrix: Matrix, store: CheckpointStore, new: bool
     ) -> None:
+        if not new:
+            load_method(self._config.method)
         manifest, train = OpenManifest.model_validate(record["enrolment"]), self._config.train
         encoder = self._encoder if new else self._spec.build(matrix.shape[1])[0]
         features = torch.from_numpy(matrix)
         if isinstance(encoder, DeepEncoder):
+            encoder.gain = manifest.backbone_gain
             features = encoder.with_prefixes(features)
         encoder, features = encoder.to(self._device), stored_for(self._device, features)
         training = Training(
@@ -272,6 +287,13 @@ class OpenClient(ClientSide):
             source = f"directions {self._config.seed} {self.name}"
             return hashlib.sha256(source.encode()).hexdigest()
         return secrets.token_hex(32)
+
+    def _backbone_gain(self, terms: OpenTrainingSpec) -> float:
+        if not (isinstance(self._encoder, DeepEncoder) and terms.plan.schedule.steps):
+            return 1.0
+        method = terms.method_for(self.name, self._offer)
+        learner = method.learner(self._encoder, b"gain", self._config.train.smoothing)
+        return learner.balancing_gain() if isinstance(learner, LayeredLearner) else 1.0
 
     def _open_noise(
         self,

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Mapping
 
 from dpzv.config import Config
+from dpzv.config.methods import is_external, public_name
 from dpzv.data.split import Counts
 from dpzv.models.task import Task
 from dpzv.privacy.plan import Noise
@@ -73,7 +74,7 @@ def derive_plan(
     survives_losses = config.network.on_lost == "continue"
     terms = OpenTrainingSpec(
         run=secrets.token_hex(8),
-        method=name,
+        method=public_name(name),
         plan=plan,
         counts=counts,
         directions=directions,
@@ -85,6 +86,9 @@ def derive_plan(
         shared_directions=shared,
         codec="int2" if shared and _rounding_pays(config, plan, offers, directions) else None,
     )
+    if is_external(name):
+        differences = {client: terms.count_differences(client, o) for client, o in offers.items()}
+        terms = terms.model_copy(update={"differences": differences})
     covered: Protected = "labels and features" if method.keeps_rows_apart(fitted) else "labels"
     large = signal >= _LARGE
     spec = OpenServerSpec(

@@ -27,7 +27,7 @@ from dpzv.vertical.open import hyperparameters
 from dpzv.vertical.open.cache import Cache
 from dpzv.vertical.open.encoder import load_weights
 from dpzv.vertical.open.head import HeadTraining, build_head, head_steps_due
-from dpzv.vertical.open.methods import method_class
+from dpzv.vertical.open.methods import load_method, method_class
 from dpzv.vertical.open.methods.base import Upload
 from dpzv.vertical.open.spec import OpenServerSpec
 from dpzv.vertical.protocol import HEAD_FILE, ClientState, ServerSide
@@ -49,6 +49,10 @@ class OpenServer(ServerSide):
     new_head = staticmethod(build_head)
 
     clients: dict[str, OpenClientState]
+
+    @staticmethod
+    def require_support(config: Config) -> None:
+        load_method(config.method)
 
     @staticmethod
     def device(config: Config) -> torch.device:

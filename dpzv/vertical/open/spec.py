@@ -1,6 +1,5 @@
 """What the parties of the open protocol settle before training, and what that guarantees."""
 
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,7 @@ from pydantic import (
 from torch import Tensor
 
 from dpzv.config import Config
-from dpzv.config.methods import OPEN_METHODS
+from dpzv.config.methods import OPEN_METHODS, is_external, public_name
 from dpzv.config.schema import check_client_names
 from dpzv.data.dataset import Matrix
 from dpzv.data.split import Counts
@@ -68,11 +67,13 @@ class OpenTrainingSpec(TrainingSpec):
     evaluated_rows: NonNegativeInt
     shared_directions: bool = False
     codec: Literal["int4", "int2"] | None = None  # for shared directions, if a config names none
+    # Under a user's method, each client's for a row. A report can so count them without its code.
+    differences: dict[str, _Size] = Field(default_factory=dict)
 
     @model_serializer(mode="wrap")
     def _without_unused_extensions(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
         """A client that has not asked for them refuses these keys, whatever they hold."""
-        later = "shared_directions", "codec"
+        later = "shared_directions", "codec", "differences"
         return {key: value for key, value in dump(self).items() if value or key not in later}
 
     @property
@@ -89,9 +90,13 @@ class OpenTrainingSpec(TrainingSpec):
 
     def measurements(self, client: str, offer: EncoderInfo) -> int:
         """How many nearly linear measurements of one training row reach the server."""
-        schedule, shape = self.plan.schedule, self.method_for(client, offer).differences_shape(1)
-        per_step = offer.width + (math.prod(shape) if shape else 0)
-        return offer.width + schedule.uses(schedule.steps) * per_step
+        stored = self.differences.get(client)
+        differences = self.count_differences(client, offer) if stored is None else stored
+        schedule = self.plan.schedule
+        return offer.width + schedule.uses(schedule.steps) * (offer.width + differences)
+
+    def count_differences(self, client: str, offer: EncoderInfo) -> int:
+        return self.method_for(client, offer).upload_entries(1) - offer.width
 
     def reveals_columns(self, client: str, offer: EncoderInfo) -> bool:
         """Given a measurement per column, a server that knows a few rows can solve for the rest."""
@@ -137,7 +142,10 @@ class OpenTrainingSpec(TrainingSpec):
         most_steps = train.steps or (train.epochs or _MOST_EPOCHS) * counts.train + 1
         points, rate = self.evaluations, self.learning_rate
         fits = {
-            "method": self.method in OPEN_METHODS and config.method in (None, self.method),
+            "method": self.method == public_name(config.method)
+            if config.method
+            else self.method in OPEN_METHODS,
+            "differences": is_external(self.method) == (client in self.differences),
             "counts": self.counts == counts,
             "plan.clients": named,
             "plan.delta": plan.delta == config.privacy.delta,
@@ -171,6 +179,7 @@ class OpenManifest(ClientManifest):
     offer: EncoderInfo
     secret: str  # the seed of the directions
     scale: float  # the size of a weight, by which updates are scaled
+    backbone_gain: float = 1.0  # see `LayeredLearner.balancing_gain`
 
 
 class OpenServerSpec(ServerSpec):
@@ -208,6 +217,11 @@ class OpenServerSpec(ServerSpec):
                     "ε does not cover features: preprocessing or the split depends on them, or "
                     "clients backpropagate through them."
                 )
+        if is_external(method := self.terms.method):
+            lines.append(
+                f"The method {method} is not part of dpzv, so any guarantee rests on its code: a "
+                "row's term of a reply must depend on no other row's label."
+            )
         if all(offer.upload_noise for offer in self.offers.values()):
             return [*lines, "The server sees uploads only under each client's own noise and ε."]
         clear = "the server sees uploads in the clear, and they can reveal a client's columns"

@@ -6,6 +6,7 @@ import json
 import language_audits
 import numpy as np
 import pytest
+import reviews
 import torch
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
@@ -75,10 +76,11 @@ def test_a_tenth_of_the_noise_is_caught(tmp_path, monkeypatch, method):
         real = getattr(SecretRandom, name)
         monkeypatch.setattr(SecretRandom, name, lambda self, n, real=real: real(self, n) / 10)
     settings = DPZERO | {"method": method, "model.tune": "head", "audit.parts": "steps"}
-    settings |= {"train.directions": 64, "audit.guesses": 24}
-    assert (
-        language_audits.run(tmp_path, BOUND | settings, "roberta", "prompt").verdict == "exceeded"
-    )
+    settings |= {"train.directions": 64, "audit.canaries": 300, "data.validation_fraction": 0.0}
+    reviews.write(tmp_path / "train.csv", reviews.rows(300))
+    reviews.write(tmp_path / "test.csv", reviews.rows(4, seed=1))
+    audit = language_audits.run(tmp_path, BOUND | settings, "gpt2", "classifier")
+    assert audit.verdict == "exceeded"
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from dpzv.models.custom import seeded
 from dpzv.models.deep import DeepEncoder
 from dpzv.zeroth.directions import Directions
 from dpzv.zeroth.estimators import DenseEstimator, trainable
@@ -38,8 +39,23 @@ class LayeredLearner:
             centre[part], deep[part] = self._probe(step, inputs[part])
         embeddings, differences = self._top.probe(step, centre)
         # A direction's two parts add up, to O(λ²).
-        differences[:, : self._deep] += deep
+        differences[:, : self._deep] += self._encoder.gain * deep
         return embeddings, differences
+
+    @torch.no_grad()
+    @without_tf32()
+    def balancing_gain(self) -> float:
+        """At this gain, the backbone's differences on made-up rows are as large as the top's.
+
+        They are far larger by themselves. They would use up the clip norm, and drown the top's.
+        """
+        backbone, top = self._encoder.backbone, self._encoder.top
+        with seeded(0):
+            samples = backbone.examples()[: backbone.micro_batch].to(backbone.device)
+        others = samples.new_zeros(len(samples), top.linear.in_features - backbone.width)
+        centre, deep = self._probe(0, torch.cat([samples, others], dim=1))
+        ratio = self._top.probe(0, centre)[1].square().mean() / deep.square().mean()
+        return min(float(ratio.sqrt().nan_to_num(1.0)), 1.0)
 
     def gradient(self, step: int, inputs: Tensor, reply: Tensor) -> list[Tensor]:
         """The backbone's slopes, whose gradient is never built, then the last layer's gradients."""
