@@ -61,7 +61,7 @@ def test_the_benchmark_fills_every_table(tmp_path, monkeypatch):
 
 
 def test_another_method_is_refused_before_anything_runs(tmp_path):
-    config = REPOSITORY / "configs" / "sst2-dp-sgd.toml"
+    config = REPOSITORY / "configs" / "sst2-tied.toml"
     assert load_finetune(config).method == "dp-sgd"
     with pytest.raises(InputError, match='needs method = "dp-sgd"'):
         clipping.measure_clipping(config, {"method": "sgd"}, tmp_path / "out", print, 1)
