@@ -45,7 +45,7 @@ def serve_scores(
     with listening(
         dispatcher, dispatcher.clients, Traffic(), *where, dispatcher.disconnect
     ) as link:
-        dispatcher.lock = link.lock
+        dispatcher.lock = link.changed
         try:
             with answering(app, access) as (address, thread):
                 needs = "with" if access.token else "without"

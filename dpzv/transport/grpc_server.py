@@ -40,7 +40,7 @@ class _Stopped(Exception):
 
 
 class GrpcServer:
-    """Hold `lock` to touch the service from outside, and notify it after a change.
+    """Hold `lock` to touch the service from outside, and notify `changed` after a change.
 
     An error in the service lands in `failure`. Its text may depend on labels, so clients never
     see it: they are told what the owner passes to `stop`. `on_close` is called under the lock
@@ -56,7 +56,9 @@ class GrpcServer:
         identity: Identity | None,
         on_close: Callable[[str], None] | None = None,
     ) -> None:
-        self.lock = threading.Condition(threading.Lock())
+        # Enter the bare lock: a condition is entered in Python, where Ctrl-C can leave it locked.
+        self.lock = threading.Lock()
+        self.changed = threading.Condition(self.lock)
         self.failure: BaseException | None = None
         self._service = service
         self._traffic = traffic
@@ -94,7 +96,7 @@ class GrpcServer:
         self._stopping.set()
         self._health.enter_graceful_shutdown()
         with self.lock:  # so no message is being handled once this returns
-            self.lock.notify_all()
+            self.changed.notify_all()
         grace = _ABORT_GRACE_SECONDS if reason else _GRACE_SECONDS
         self._server.stop(grace).wait(grace + 5.0)
 
@@ -208,12 +210,12 @@ class GrpcServer:
             with self._locked(client):
                 if (answer := self._handle(client, message)) is not None:
                     self.deadlines[client].answered(message)
-                    self.lock.notify_all()
+                    self.changed.notify_all()
                     return self._traffic.answer(client, size, answer)
                 if fresh:  # even an unanswered request may free another client
-                    self.lock.notify_all()
+                    self.changed.notify_all()
                     fresh, told = False, self._renewals()
-                self.lock.wait(0.25)
+                self.changed.wait(0.25)
             if not context.is_active():
                 raise grpc.RpcError
             if time.monotonic() - told_at > _NOTICE_SECONDS and self._renewals() != told:

@@ -77,7 +77,7 @@ def wait_for_clients(
                     raise ClientGone(f"{why}. Once it is back, start every party {again}.")
                 deadline.expired = True
                 log.warning("%s. The others go on with its last embeddings.", why)
-                grpc_server.lock.notify_all()
+                grpc_server.changed.notify_all()
             tick()
         time.sleep(_POLL_SECONDS)
 

@@ -1,5 +1,6 @@
 """Deadlines measure progress, and idle calls keep no client out."""
 
+import itertools
 import queue
 import re
 import signal
@@ -175,6 +176,23 @@ def test_a_client_that_does_not_read_a_long_answer_is_given_up():
         next(answers)
         with pytest.raises(ClientGone, match="'bank'"):
             wait_for_clients(server, BANK, 0.3)
+
+
+@pytest.mark.parametrize("moment", range(12))
+def test_ctrl_c_at_any_call_or_return_of_the_wait_leaves_the_lock_free(moment):
+    moments = itertools.count()
+
+    def interrupt(frame, event, _):
+        if event in ("call", "return") and next(moments) == moment:
+            raise KeyboardInterrupt  # which also ends the profiling
+
+    with serving(Echo()) as server:
+        with pytest.raises(KeyboardInterrupt):
+            sys.setprofile(interrupt)
+            wait_for_clients(server, BANK, DEADLINE)
+        free = server.lock.acquire(blocking=False)
+        server.lock.release()
+    assert free
 
 
 def test_a_client_that_was_given_up_must_come_back_on_a_new_link():
