@@ -68,8 +68,10 @@ def test_another_method_is_refused_before_anything_runs(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize(("name", "count"), [("weight-tying", 60), ("weight-tying-reduced", 6)])
-def test_the_studys_specs_expand_to_valid_runs(name, count):
+@pytest.mark.parametrize(
+    ("name", "count", "batch"), [("weight-tying", 60, 24), ("weight-tying-reduced", 15, 256)]
+)
+def test_the_studys_specs_expand_to_valid_runs(name, count, batch):
     runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).trials
     assert len(runs) == count
-    assert {run.config.train.batch_size for run in runs} == {24}
+    assert {run.config.train.batch_size for run in runs} == {batch}

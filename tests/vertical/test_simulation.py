@@ -77,7 +77,8 @@ def test_mnist_trains_in_five_processes_to_the_promised_scores(tmp_path):
     before = (tmp_path / "result.json").read_bytes()
     again = run_command("simulate", config, "--out", tmp_path)
     assert (again.returncode, "never overwritten" in again.stderr) == (2, True)
-    assert run_command("simulate", config, "--out", tmp_path, "--resume").returncode == 0
+    resumed = run_command("simulate", config, "--set", data, "--out", tmp_path, "--resume")
+    assert resumed.returncode == 0, resumed.stderr
     assert (tmp_path / "result.json").read_bytes() == before
 
 

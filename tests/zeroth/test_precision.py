@@ -79,8 +79,9 @@ def test_only_bf16_raises_lambda_and_a_larger_one_stands():
     assert smoothing_for(0.05, "bf16", "lora") == 0.05
 
 
-def differences(tune, chosen, device):
-    settings, shape = Settings("cnn", tune=tune, precision=chosen), (3, 16, 16)
+def differences(tune, chosen, device, random_start=True):
+    settings = Settings("cnn", tune=tune, precision=chosen, random_start=random_start)
+    shape = 3, 16, 16
     with seeded(0):
         backbone = load_backbone(settings, shape, torch.device(device), "it")
         encoder = DeepEncoder(backbone, backbone.inputs, 8, BackboneOptions(directions=2))
@@ -93,8 +94,10 @@ def differences(tune, chosen, device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("tune", ["full", "top-k", "lora"])
-def test_a_backbones_bf16_differences_point_as_the_fp32_ones(tune, device):
-    assert cosine(differences(tune, "bf16", device), differences(tune, "fp32", "cpu")) > 0.99
+@pytest.mark.parametrize(("random_start", "least"), [(True, 0.99), (False, 0.98)])
+def test_a_backbones_bf16_differences_point_as_the_fp32_ones(tune, device, random_start, least):
+    exact = differences(tune, "fp32", "cpu", random_start)
+    assert cosine(differences(tune, "bf16", device, random_start), exact) > least
 
 
 def test_the_stated_lambda_would_not_do_for_lora(monkeypatch):
@@ -133,6 +136,6 @@ def test_bf16_slopes_of_a_loss_over_the_vocabulary_point_as_the_fp32_ones(folder
         config = reviews.config(folder, settings)
         trainer = Trainer(config, read_corpus(config))
         optimiser = trainer.create_optimiser(derive_hyperparameters(config, 120), SecretRandom(0))
-        return optimiser.slopes(0, "train", range(16))
+        return torch.cat(optimiser.slopes(0, "train", range(16)), dim=1)
 
     assert cosine(slopes("bf16", device), slopes("fp32", "cpu")) > 0.95
