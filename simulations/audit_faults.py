@@ -10,16 +10,20 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
+from dpzv.audits.language import audit_language
 from dpzv.audits.vertical import audit_vertical
 from dpzv.config import Config, load_config, parse_settings
+from dpzv.config.loading import is_finetune, read_toml
 from dpzv.privacy.mechanisms import keep_probability
 from dpzv.privacy.randomness import SecretRandom
 
 _normal = SecretRandom.normal
-FAULTS = {
+NOISE_FAULTS = {
     "a tenth of the noise": mock.patch.object(
         SecretRandom, "normal", lambda self, count: _normal(self, count) / 10
     ),
+}
+FAULTS = NOISE_FAULTS | {
     "no clipping": mock.patch(
         "dpzv.privacy.clipping._scales", lambda norms, clip: norms.isfinite().double()
     ),
@@ -30,10 +34,7 @@ LABEL_FAULTS = {
         lambda epsilon, classes: 1 - (1 - keep_probability(epsilon, classes)) / 3,
     ),
 }
-SEALED_FAULTS = {
-    "encrypted": {"a tenth of the noise": FAULTS["a tenth of the noise"]},
-    "randomised": LABEL_FAULTS,
-}
+SEALED_FAULTS = {"encrypted": NOISE_FAULTS, "randomised": LABEL_FAULTS}
 
 
 def faults_for(config: Config) -> Mapping[str, AbstractContextManager[object]]:
@@ -41,10 +42,14 @@ def faults_for(config: Config) -> Mapping[str, AbstractContextManager[object]]:
 
 
 def main(config: str, *pairs: str) -> None:
-    settings = parse_settings(pairs) | {"audit.parts": "bound"}
-    for name, fault in faults_for(load_config(Path(config), settings)).items():
+    path, settings = Path(config), parse_settings(pairs)
+    if is_finetune(read_toml(path), settings):
+        run_audit, part, faults = audit_language, "steps", NOISE_FAULTS
+    else:
+        run_audit, part, faults = audit_vertical, "bound", faults_for(load_config(path, settings))
+    for name, fault in faults.items():
         with fault, tempfile.TemporaryDirectory() as out:
-            audit = audit_vertical(Path(config), settings, Path(out))
+            audit = run_audit(path, settings | {"audit.parts": part}, Path(out))
         print(f"With {name}:", *audit.summary[:-1], sep="\n  ")
 
 
