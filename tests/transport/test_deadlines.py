@@ -186,10 +186,13 @@ def test_ctrl_c_at_any_call_or_return_of_the_wait_leaves_the_lock_free(moment):
         if event in ("call", "return") and next(moments) == moment:
             raise KeyboardInterrupt  # which also ends the profiling
 
+    def wait():
+        sys.setprofile(interrupt)
+        wait_for_clients(server, BANK, DEADLINE)
+
     with serving(Echo()) as server:
         with pytest.raises(KeyboardInterrupt):
-            sys.setprofile(interrupt)
-            wait_for_clients(server, BANK, DEADLINE)
+            wait()
         free = server.lock.acquire(blocking=False)
         server.lock.release()
     assert free
