@@ -229,6 +229,7 @@ class Head(Section):
     batch_size: Count | None = None
     clip: Positive | None = None
     rate: Positive | None = None
+    self_training: bool = False
 
 
 class Data(Section):

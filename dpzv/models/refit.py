@@ -1,7 +1,8 @@
 """The refit head: the best model that the server can fit on the true labels, without privacy.
 
 It blends linear models, early-stopped networks and boosted trees. Every choice is made on held-out
-folds of the training rows. Nothing here may ever reach a client, or be loaded back into training.
+folds of the training rows. What is fitted on true labels may never reach a client, or be loaded
+back into training.
 """
 
 import copy
@@ -72,6 +73,16 @@ class Refit(nn.Module):
         refit = cls(state["mean"], state["scale"], members, state["shares"])
         refit.load_state_dict(state)
         return refit
+
+    @classmethod
+    def of_networks(cls, state: Mapping[str, Tensor]) -> "Refit":
+        """Without trees, the weights' shapes tell the layout."""
+        layout = []
+        for member in range(len(state["shares"])):
+            start = f"members.{member}.weights."
+            shapes = [state[name].shape for name in sorted(state) if name.startswith(start)]
+            layout.append([shapes[0][0], [shapes[0][1], *(shape[2] for shape in shapes)]])
+        return cls.restore(layout, state)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[rows, width] to [rows, outputs]. Columns beyond those that it knows are not read."""

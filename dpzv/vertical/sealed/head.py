@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dpzv.data.dataset import Preprocessing
+from dpzv.models.refit import Refit
 from dpzv.models.task import Task
 from dpzv.vertical.sealed.basis import Basis, fit_basis
 from dpzv.vertical.sealed.fitting import fit_randomised, fit_sums
@@ -47,11 +48,17 @@ class _Stage(nn.Module):
 
 
 class PrivateHead(nn.Module):
-    """The sum of one model for each round. Each reads only the inputs that its round had."""
+    """The sum of one model for each round. Each reads only the inputs that its round had.
 
-    def __init__(self, task: Task, stages: Sequence[_Stage] = ()) -> None:
+    After self-training, the `student` predicts in place of that sum.
+    """
+
+    def __init__(
+        self, task: Task, stages: Sequence[_Stage] = (), student: Refit | None = None
+    ) -> None:
         super().__init__()
         self.task = task
+        self.student = student
         self.stages = tuple(stages)
         for index, stage in enumerate(stages):
             self.add_module(str(index), stage)
@@ -62,10 +69,14 @@ class PrivateHead(nn.Module):
         for index in range(sum(name.endswith(".weights") for name in state)):
             basis = {name.removeprefix(f"{index}.basis."): tensor for name, tensor in state.items()}
             stages.append(_Stage(Basis(basis), state[f"{index}.weights"]))
-        return cls(task, stages)
+        student = {name[8:]: t for name, t in state.items() if name.startswith("student.")}
+        return cls(task, stages, Refit.of_networks(student) if student else None)
 
     def forward(self, inputs: Tensor) -> Tensor:
         """[rows, inputs] to [rows, outputs] for `Task.scores`."""
+        if self.student is not None:
+            outputs: Tensor = self.student(inputs)
+            return outputs
         logits = self.logits(inputs)
         if not self.task.classes:
             return 2 * Likelihood(self.task).means(logits)[:, 1:] - 1

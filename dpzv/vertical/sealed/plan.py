@@ -53,6 +53,8 @@ def derive_plan(
     """Nothing here sees a label or a feature."""
     if task.outputs > MOST_CLASSES:
         raise InputError(f"sealed training takes at most {MOST_CLASSES:,} classes")
+    if config.head.self_training and not task.classes:
+        raise InputError("head.self_training needs classes, and this label is a regression's")
     privacy, labels = config.privacy, config.sealed.labels
     assert labels is not None
     upload = _upload(config, counts.train, task, offers, own_features > 0)

@@ -31,6 +31,7 @@ from dpzv.vertical.sealed import plan
 from dpzv.vertical.sealed.bfv import require_seal
 from dpzv.vertical.sealed.head import PrivateHead
 from dpzv.vertical.sealed.packing import Layout, MalformedWords, most_request_words
+from dpzv.vertical.sealed.self_training import self_train
 from dpzv.vertical.sealed.spec import PROGRESS_STEPS, SealedServerSpec, SumsHeader, stream_name
 from dpzv.vertical.sealed.sums import ServerKey, check_request
 from dpzv.vertical.sealed.targets import integer_targets, target_columns, unit_labels
@@ -86,6 +87,7 @@ class SealedServer(ServerSide):
     ) -> None:
         assert isinstance(head, PrivateHead)
         self.spec, self.terms, self.head, self.releases = spec, spec.terms, head, releases
+        self._config = config
         self.metrics = []
         self.clients = {name: SealedClientState() for name in spec.offers}
         self.targets = spec.task.targets(torch.from_numpy(rows.labels[: spec.terms.counts.train]))
@@ -151,6 +153,10 @@ class SealedServer(ServerSide):
 
     def finish(self) -> None:
         self._fit_head(self.terms.rounds)
+        if self._config.head.self_training:
+            head, inputs = self.head, self._training_inputs(self.terms.rounds)
+            student = self_train(head.logits, inputs, head.task, self._config.seed)
+            self.head = PrivateHead(head.task, head.stages, student)
 
     @cached_property
     def inputs(self) -> Tensor:

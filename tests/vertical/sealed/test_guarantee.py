@@ -113,7 +113,7 @@ def test_each_release_has_noise_of_its_own_of_the_reported_size(encrypted, tmp_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("settings", CHANNELS)
+@pytest.mark.parametrize("settings", [*CHANNELS, RANDOMISED | {"head.self_training": True}])
 def test_labels_reach_clients_and_the_private_head_through_the_releases_alone(tmp_path, settings):
     def heard(rig):
         """Ciphertexts differ anyway, and so do the run's name and the key's number."""
