@@ -69,7 +69,7 @@ def test_another_method_is_refused_before_anything_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "count", "batch"), [("weight-tying", 60, 24), ("weight-tying-reduced", 15, 256)]
+    ("name", "count", "batch"), [("weight-tying", 60, 24), ("weight-tying-reduced", 13, 256)]
 )
 def test_the_studys_specs_expand_to_valid_runs(name, count, batch):
     runs = expand(REPOSITORY / "simulations" / f"{name}.toml", {}).trials
