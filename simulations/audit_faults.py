@@ -10,8 +10,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from unittest import mock
 
-from dpzv.audits.language import audit_language
-from dpzv.audits.vertical import audit_vertical
+import dpzv
 from dpzv.config import Config, load_config, parse_settings
 from dpzv.config.loading import is_finetune, read_toml
 from dpzv.privacy.mechanisms import keep_probability
@@ -44,13 +43,13 @@ def faults_for(config: Config) -> Mapping[str, AbstractContextManager[object]]:
 def main(config: str, *pairs: str) -> None:
     path, settings = Path(config), parse_settings(pairs)
     if is_finetune(read_toml(path), settings):
-        run_audit, part, faults = audit_language, "steps", NOISE_FAULTS
+        part, faults = "steps", NOISE_FAULTS
     else:
-        run_audit, part, faults = audit_vertical, "bound", faults_for(load_config(path, settings))
+        part, faults = "bound", faults_for(load_config(path, settings))
     for name, fault in faults.items():
         with fault, tempfile.TemporaryDirectory() as out:
-            audit = run_audit(path, settings | {"audit.parts": part}, Path(out))
-        print(f"With {name}:", *audit.summary[:-1], sep="\n  ")
+            audit = dpzv.audit(path, out, settings=settings | {"audit.parts": part})
+        print(f"With {name}:", *audit["summary"][:-1], sep="\n  ")
 
 
 if __name__ == "__main__":
