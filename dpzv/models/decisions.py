@@ -44,6 +44,10 @@ class Ranking:
         recall: Floats = self.positives / self.positives[-1]
         return recall
 
+    @property
+    def average_precision(self) -> float:
+        return float(np.diff(self.recall, prepend=0) @ self.precision)
+
     def for_recall(self, target: float) -> float:
         """The highest threshold that finds this share of the positives."""
         return self._below(int(np.argmax(self.recall >= target - _SLACK)))

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn import metrics
 
+from dpzv.models.decisions import Ranking
+
 Scores = NDArray[np.float64]  # [rows, classes] probabilities, or [rows, 1] values
 Labels = NDArray[Any]
 Weights = NDArray[np.float64] | None  # one for each row; None counts them alike
@@ -132,11 +134,9 @@ def _classification(
     if classes == len(present) == 2:
         figures["auc"] = metrics.roc_auc_score(labels, scores[:, 1], sample_weight=weights)
     if len(positives := present[present == 1] if classes == 2 else present):
-        each = [
-            metrics.average_precision_score(labels == c, scores[:, c], sample_weight=weights)
-            for c in positives
-        ]
-        figures["pr_auc"] = np.mean(each)
+        # A run measures while its clients wait, and scikit-learn's checks for each class are slow.
+        ranked = (Ranking.of(scores[:, c], labels == c, weights) for c in positives)
+        figures["pr_auc"] = np.mean([one.average_precision if one else 1.0 for one in ranked])
     return figures
 
 

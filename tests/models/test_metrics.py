@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 from scipy.special import softmax
+from sklearn.metrics import average_precision_score
 
 from dpzv.models import metrics
 
@@ -49,6 +50,19 @@ def test_a_class_without_rows_is_left_out_and_a_certain_mistake_stays_finite():
 def test_an_undefined_figure_is_none(scores, labels, undefined):
     found = metrics.measure(scores, np.array(labels))
     assert {name for name, value in found.items() if value is None} == undefined
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_average_precision_agrees_with_scikit_learn(classes, seed):
+    random = np.random.default_rng(seed)
+    labels, weights = random.integers(classes, size=200), random.integers(4, size=200) / 2
+    scores = softmax(random.normal(size=(200, classes)).round() + np.eye(classes)[labels], 1)
+    each = [
+        average_precision_score(labels == c, scores[:, c], sample_weight=weights)
+        for c in range(classes == 2, classes)
+    ]
+    assert metrics.measure(scores, labels, weights)["pr_auc"] == pytest.approx(np.mean(each))
 
 
 @pytest.mark.parametrize("outputs", [1, 2, 3])
