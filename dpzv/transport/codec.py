@@ -5,6 +5,8 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -44,13 +46,22 @@ _TYPES = {
 } | dict.fromkeys(_PACKED_BITS, torch.uint8)
 _INTEGERS = {torch.uint8: wire.Tensor.BYTES, torch.uint64: wire.Tensor.UINT64}
 
+_Spec = tuple[str, wire.Tensor.Encoding, tuple[int, ...]]  # a tensor's name, encoding and shape
+
+
+class _Layout(NamedTuple):
+    specs: tuple[_Spec, ...]
+    sizes: tuple[int, ...]  # in bytes
+    entries: int
+    described: bytes  # a frame with only its list of tensors
+
 
 def encode(message: Message) -> list[bytes]:
-    head = _head(message)
+    head, layout = _head(message)
     parts: list[Tensor] = []
-    for spec, tensor in zip(head.tensors, message.tensors.values(), strict=True):
+    for (_, encoding, _), tensor in zip(layout.specs, message.tensors.values(), strict=True):
         if tensor.numel():
-            parts += _pack(tensor, spec.encoding)
+            parts += _pack(tensor, encoding)
     chunks = _chunks(parts)
     head.data = next(chunks, b"")
     rest = (wire.Frame(data=chunk) for chunk in chunks)
@@ -59,20 +70,17 @@ def encode(message: Message) -> list[bytes]:
 
 def wire_size(message: Message) -> int:
     """The bytes that `Traffic` would count for this message, without packing its tensors."""
-    head = _head(message)
-    data = sum(_size(spec.encoding, tuple(spec.shape)) for spec in head.tensors)
+    head, layout = _head(message)
+    data = sum(layout.sizes)
     chunks = [min(FRAME_DATA, data - start) for start in range(0, data, FRAME_DATA)]
     # Before a frame's data stand a tag of one byte, and its length at seven bits a byte.
     framed = sum(1 + math.ceil(chunk.bit_length() / 7) + chunk for chunk in chunks)
     return head.ByteSize() + framed + _PREFIX * max(len(chunks), 1)
 
 
-def _head(message: Message) -> wire.Frame:
+def _head(message: Message) -> tuple[wire.Frame, _Layout]:
     """The first frame, without its data."""
-    head = wire.Frame(kind=message.kind, step=message.step, extensions=message.extensions)
-    precision = message.precision
-    if message.fields:
-        head.fields = _ENCODER.encode(message.fields)
+    precision, specs = message.precision, []
     for name, tensor in message.tensors.items():
         if tensor.is_floating_point():
             encoding = _ENCODINGS[precision if isinstance(precision, str) else precision[name]]
@@ -82,8 +90,26 @@ def _head(message: Message) -> wire.Frame:
             raise TypeError(
                 f"{name!r} is {tensor.dtype}. Only floats, uint8 and uint64 can travel."
             )
-        head.tensors.add(name=name, encoding=encoding, shape=tensor.shape)
-    return head
+        specs.append((name, encoding, tuple(tensor.shape)))
+    layout = _layout(tuple(specs))
+    head = wire.Frame.FromString(layout.described)
+    head.kind, head.step = message.kind, message.step
+    head.extensions.extend(message.extensions)
+    if message.fields:
+        head.fields = _ENCODER.encode(message.fields)
+    return head, layout
+
+
+@lru_cache(maxsize=256)
+def _layout(specs: tuple[_Spec, ...]) -> _Layout:
+    """A run's steps repeat a few of these."""
+    tensors = [wire.Tensor(name=name, encoding=code, shape=shape) for name, code, shape in specs]
+    return _Layout(
+        specs,
+        tuple(_size(encoding, shape) for _, encoding, shape in specs),
+        sum(math.prod(shape) for _, _, shape in specs),
+        wire.Frame(tensors=tensors).SerializeToString(),
+    )
 
 
 def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> Message:
@@ -91,11 +117,9 @@ def decode(first: bytes, rest: Iterator[bytes], limit: Callable[[str], int]) -> 
     head = _parse(first)
     if not _NAME.fullmatch(head.kind) or head.step >= 2**63:
         raise ProtocolError("a message's kind or step is malformed")
-    fields, specs = _fields(head.fields), _specs(head)
-    entries = sum(math.prod(shape) for _, _, shape in specs)
+    fields, (specs, sizes, entries, _) = _fields(head.fields), _read_layout(head)
     if entries and entries > (allowed := limit(head.kind)):
         raise ProtocolError(f"a message holds {entries} entries, and the plan allows {allowed}")
-    sizes = [_size(encoding, shape) for _, encoding, shape in specs]
     data, total, received = bytearray(head.data), sum(sizes), len(first) + _PREFIX
     while len(data) < total:
         frame = next(rest, b"")
@@ -122,12 +146,17 @@ def _parse(frame: bytes) -> wire.Frame:
         raise ProtocolError("a frame is malformed") from None
 
 
-def _specs(head: wire.Frame) -> list[tuple[str, wire.Tensor.Encoding, tuple[int, ...]]]:
+def _read_layout(head: wire.Frame) -> _Layout:
     # Each read of a protobuf field builds an object, so they are read once.
     specs = [
         (tensor.name, tensor.encoding, tuple(tensor.shape[: _MOST_DIMENSIONS + 1]))
         for tensor in head.tensors[: _MOST_TENSORS + 1]
     ]
+    return _checked_layout(head.kind, tuple(specs))
+
+
+@lru_cache(maxsize=256)
+def _checked_layout(kind: str, specs: tuple[_Spec, ...]) -> _Layout:
     if (
         len(specs) > _MOST_TENSORS
         or len({name for name, _, _ in specs}) < len(specs)
@@ -140,10 +169,10 @@ def _specs(head: wire.Frame) -> list[tuple[str, wire.Tensor.Encoding, tuple[int,
         )
     ):
         raise ProtocolError("a message's tensors are malformed")
-    for name, encoding, _ in specs if head.kind in ID_KINDS else ():
+    for name, encoding, _ in specs if kind in ID_KINDS else ():
         if encoding != wire.Tensor.BYTES:
-            raise ProtocolError(f"a {head.kind!r} message must hold {name!r} as bytes")
-    return specs
+            raise ProtocolError(f"a {kind!r} message must hold {name!r} as bytes")
+    return _layout(specs)
 
 
 def _integer(text: str) -> int:

@@ -18,7 +18,7 @@ from dpzv.transport import codec
 from dpzv.transport.channel import DEAD_LINK_SECONDS, KEEPALIVE, NAME_KEY, NOTICES_KEY, Address
 from dpzv.transport.codec import Traffic
 from dpzv.transport.deadlines import Deadline
-from dpzv.transport.messages import BYE, Message, ProtocolError, Refusal, Service
+from dpzv.transport.messages import BYE, STEP, Message, ProtocolError, Refusal, Service
 from dpzv.transport.tls import Identity, certificate_names
 
 import grpc  # isort: skip  (after `channel`, which quietens it)
@@ -68,6 +68,7 @@ class GrpcServer:
         self._stopped_clock: float | None = None
         self.deadlines = {client: Deadline(self._clock) for client in clients}
         self._live: set[str] = set()
+        self._step_limits: dict[str, int] = {}
         self._pending = _PendingCalls(len(clients) + _SPARE_CALLS)
         self._stopping = threading.Event()
         self._reason: str | None = None
@@ -198,8 +199,14 @@ class GrpcServer:
         return True
 
     def _limit(self, client: str, kind: str) -> int:
+        """A step's limit is fixed by the plan, so reading one need not wait for another's."""
+        if kind == STEP and (known := self._step_limits.get(client)):
+            return known
         with self._locked(client):
-            return self._service.limit(client, kind)
+            limit = self._service.limit(client, kind)
+        if kind == STEP:
+            self._step_limits[client] = limit
+        return limit
 
     def _answer(
         self, client: str, message: Message, size: int, context: Any

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
@@ -83,14 +84,12 @@ class TrafficLog:
                 return
 
     def _add(self, way: Way, kind: str, size: int, rows: int = 0) -> None:
-        line = json.dumps(
-            {"way": way, "kind": kind, "bytes": size} | ({"rows": rows} if rows else {})
-        )
+        line = _line(way, kind, size, rows)
         if self._folder is None:
             self._waiting.append(line)
             return
         try:
-            self._opened(self._folder / TRAFFIC_FILE).write(line)
+            self._opened(self._folder).write(line)
         except RunError as error:  # a finished run may predict from a read-only folder
             if not self._warned:
                 log = logging.getLogger(f"dpzv.{self._party}")
@@ -102,8 +101,9 @@ class TrafficLog:
             self._file.close()
             self._file = None
 
-    def _opened(self, path: Path) -> storage.Lines:
+    def _opened(self, folder: Path) -> storage.Lines:
         if self._file is None:
+            path = folder / TRAFFIC_FILE
             if not path.exists():
                 storage.write_bytes(path, f"{_header(from_start=False)}\n".encode())
             self._file = storage.Lines(path)
@@ -141,6 +141,11 @@ def read_traffic(folder: Path) -> Counted | None:
         ) from error
     from_start = header.get("from_start") is True
     return Counted(dict(tallies["sent"]), dict(tallies["received"]), from_start, unreadable)
+
+
+@lru_cache(maxsize=16)
+def _line(way: Way, kind: str, size: int, rows: int) -> str:
+    return json.dumps({"way": way, "kind": kind, "bytes": size} | ({"rows": rows} if rows else {}))
 
 
 def _header(from_start: bool) -> str:

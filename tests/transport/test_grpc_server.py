@@ -13,7 +13,7 @@ from dpzv.errors import InputError
 from dpzv.transport import codec, wire_pb2
 from dpzv.transport.channel import NAME_KEY, Address
 from dpzv.transport.grpc_client import NameInUse, ServerStopped, Stream
-from dpzv.transport.messages import Message
+from dpzv.transport.messages import Message, ProtocolError
 from simulations.federation import LOOPBACK
 
 HELLO = Message("hello")
@@ -122,3 +122,15 @@ def test_the_text_of_a_server_side_error_never_reaches_a_client(place):
     assert isinstance(error, ServerStopped)
     assert str(error) == "the server ended the run: a fixed text"
     assert b"row 7" not in relay.down
+
+
+def test_a_steps_limit_is_asked_for_once_and_holds_from_then_on():
+    service, asked = Echo(), []
+    service.limit = lambda client, kind: asked.append((client, kind)) or 5
+    step, fill = (Message(kind, tensors={"t": torch.ones(5)}) for kind in ("step", "fill"))
+    with serving(service) as server:
+        call(server.address, step, fill, step, fill)
+        call(server.address, step, name="telecom")
+        with pytest.raises(ProtocolError, match="holds 6 entries, and the plan allows 5"):
+            call(server.address, Message("step", tensors={"t": torch.ones(6)}), returning=True)
+    assert asked == [("bank", "step"), ("bank", "fill"), ("bank", "fill"), ("telecom", "step")]
