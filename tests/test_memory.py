@@ -1,6 +1,9 @@
 """A size that the config allows either fits in memory, or is refused before budget is reserved."""
 
+import platform
 import resource
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -183,3 +186,28 @@ def test_unit_gradients_are_exact_without_a_square_matrix(width, count):
     weight, bias = estimator.gradient(5, slopes)
     assert torch.equal(weight, shares @ signs[:, :-1])
     assert torch.equal(bias, shares @ signs[:, -1])
+
+
+FAULTS = """
+import resource, sys
+from dpzv.runs.process import keep_freed_memory, peak_memory
+before = peak_memory()
+if sys.argv[1] == "keep":
+    keep_freed_memory()
+grown, faults = peak_memory() - before, resource.getrusage(0).ru_minflt
+for _ in range(50):
+    blocks = [b"x" * 2**20 for _ in range(4)]
+    del blocks
+print(grown, resource.getrusage(0).ru_minflt - faults)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators differ")
+def test_freed_memory_is_reused_at_no_cost_to_the_peak():
+    def run(way):
+        command = [sys.executable, "-c", FAULTS, way]
+        return map(int, subprocess.check_output(command, timeout=60).split())
+
+    (_, usual), (grown, faults) = run("usual"), run("keep")
+    assert faults < usual / 5
+    assert grown < 2**22

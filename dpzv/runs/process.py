@@ -98,3 +98,12 @@ def return_free_memory() -> None:
         arrow.default_memory_pool().release_unused()
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc's alone
         trim(0)
+
+
+def keep_freed_memory() -> None:
+    """Let a loop reuse its temporary tensors' memory, and not fault it in anew at every step.
+
+    glibc keeps freed blocks up to the largest size that it has seen freed, at most 32 MiB
+    (mallopt(3), on M_MMAP_THRESHOLD). These zeros are never touched, so they take no memory.
+    """
+    bytes(31 << 20)

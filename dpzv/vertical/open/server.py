@@ -19,6 +19,7 @@ from dpzv.privacy.releases import Releases
 from dpzv.privacy.schedule import fingerprint
 from dpzv.runs import results
 from dpzv.runs.directory import PartyFiles
+from dpzv.runs.process import keep_freed_memory
 from dpzv.runs.progress import Progress
 from dpzv.runs.usage import Usage, party_device
 from dpzv.transport.messages import EVALUATE, FILL, FINAL, HOLDOUT, STEP, Message, ProtocolError
@@ -72,6 +73,7 @@ class OpenServer(ServerSide):
         head: nn.Module,
         releases: Releases,
     ) -> None:
+        keep_freed_memory()
         device, random = self.device(config), SecretRandom(config.privacy.insecure_noise_seed)
         self.terms = terms = spec.terms
         self.plan = plan = terms.plan
