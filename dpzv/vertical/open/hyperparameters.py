@@ -63,9 +63,9 @@ def derive_plan(
     defaults = method.tuning.at(signal)
     shared = _shares_directions(config, defaults, offers)
     directions = config.train.directions or _directions(defaults, offers, shared)
-    plan = _plan(
-        config, method, _schedule(config, defaults, counts.train), directions, task, signal
-    )
+    schedule = _schedule(config, defaults, counts.train)
+    head_batch = config.head.batch_size or _head_batch(signal, shared)
+    plan = _plan(config, method, schedule, directions, head_batch, task, signal)
     reason_not_private = config.why_not_private
     if config.privacy.insecure_noise_seed is not None:
         claimed = plan.epsilon_claimed or plan.epsilon
@@ -180,6 +180,7 @@ def _plan(
     method: type[Method],
     schedule: Schedule,
     directions: int,
+    head_batch: int,
     task: Task,
     signal: float,
 ) -> OpenPlan:
@@ -193,7 +194,7 @@ def _plan(
         replies=Noise(clip=privacy.clip or reply_clip),
         head=Noise(clip=head.clip or head_clip),
         head_steps=head.steps or defaults.head_steps,
-        head_sample_rate=min((head.batch_size or _head_batch(signal)) / schedule.rows, 1.0),
+        head_sample_rate=min(head_batch / schedule.rows, 1.0),
         delta=privacy.delta,
     )
     if not private:
@@ -202,9 +203,12 @@ def _plan(
     return method.calibrate(draft, privacy.epsilon, share, privacy.accounting == "paper")
 
 
-def _head_batch(signal: float) -> int:
-    """A larger sample than this costs time, and gains nothing against the noise."""
-    return round(min(max(signal / 8, 2048), 4096))
+def _head_batch(signal: float, shared: bool) -> int:
+    """A larger sample than this costs time, and gains nothing against the noise.
+
+    Without shared directions the plan is that of version 0.1.0, whose sample was larger.
+    """
+    return round(min(max(signal / 8, 2048) / (2 if shared else 1), 4096))
 
 
 def _head_rate(task: Task, signal: float) -> float:

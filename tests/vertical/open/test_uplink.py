@@ -10,8 +10,12 @@ from harness import Rig
 
 from dpzv.config import build_config
 from dpzv.config.settings import offered_settings, shared_settings
+from dpzv.data.split import Counts
+from dpzv.models.task import Task
 from dpzv.transport import codec
 from dpzv.vertical.open.client import OpenClient
+from dpzv.vertical.open.hyperparameters import derive_plan
+from dpzv.vertical.open.spec import SHARED_DIRECTIONS, EncoderInfo
 
 OLD_FORM = {"train.direction_shape": "unit", "train.codec": "fp16"}
 ROWS = 53  # in the first batch
@@ -116,3 +120,19 @@ def test_a_rounded_gradient_is_the_logged_one_and_a_retry_gets_the_same(tmp_path
     heard = codec.decode(frames[0], iter(()), lambda kind: 2 * ROWS).tensors["reply"]
     assert torch.cosine_similarity(heard.flatten(), logged, dim=0) > 0.95
     assert len(frames[0]) < 40 + 2 * ROWS
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "shared", "sample"),
+    [(1.0, True, 1024), (1.0, False, 2048), (8.0, True, 4096), (8.0, False, 4096)],
+)
+def test_the_head_takes_smaller_samples_only_beside_shared_directions(epsilon, shared, sample):
+    config = build_config(
+        {"data": {"dataset": "mnist", "clients": 1}}, {"privacy.epsilon": epsilon}
+    )
+    offer = EncoderInfo(width=4, columns=9, features=9, per_unit=True, trainable=True, fitted=False)
+    offers = {"client1": offer.model_copy(update={"extensions": (SHARED_DIRECTIONS,) * shared})}
+    counts, task = Counts(train=54_000, validation=0, test=0), Task(classes=("a", "b"))
+    plan = derive_plan(config, counts, task, offers).terms.plan
+    assert plan.head_sample_rate == sample / counts.train
+    assert plan.epsilon == pytest.approx(epsilon, rel=0.01)
