@@ -20,13 +20,16 @@ def ridge_predictions(known: Tensor, targets: Tensor, others: Tensor) -> Iterato
 
     Both are kernel ridge regressions, whose penalty is chosen by leaving one known row out.
     """
+    count, mean = len(known), targets.double().mean(0)
     rows = torch.cat([known, others]).double().nan_to_num_(0, 0, 0)
-    rows -= rows[: len(known)].mean(0)
-    rows /= rows[: len(known)].square().sum(1).mean().sqrt().clamp(min=1e-300)
-    linear, squares = rows @ rows[: len(known)].T, rows.square().sum(1)
-    distances = squares[:, None] + squares[: len(known)] - 2 * linear
-    for kernel in linear, torch.exp(-distances / 2):
-        yield _ridge(kernel + 1, targets.double())  # the 1 frees the intercept
+    rows -= rows[:count].mean(0)
+    rows /= rows[:count].square().sum(1).mean().sqrt().clamp(min=1e-300)
+    weights, intercept = _ridge(rows[:count] @ rows[:count].T, targets - mean)
+    yield rows[count:] @ (rows[:count].T @ weights) + (intercept + mean)
+    halves = rows.square().sum(1) / 2
+    kernel = (rows @ rows[:count].T).sub_(halves[:, None]).sub_(halves[:count]).exp_()
+    weights, intercept = _ridge(kernel[:count], targets - mean)
+    yield kernel[count:] @ weights + (intercept + mean)
 
 
 def r2_score(predicted: Tensor, truth: Tensor) -> float | None:
@@ -35,20 +38,14 @@ def r2_score(predicted: Tensor, truth: Tensor) -> float | None:
     return 1 - float((predicted - truth).square().sum()) / variance if variance > 1e-9 else None
 
 
-def _ridge(kernel: Tensor, targets: Tensor) -> Tensor:
-    """`kernel` is [known + others, known]."""
-    mean = targets.mean(0)
-    values, vectors = torch.linalg.eigh(kernel[: len(targets)])
-    rotated = vectors.T @ (targets - mean)
-
-    def fit(penalty: float) -> tuple[float, Tensor]:
-        inverse = vectors / (values.clamp(min=0) + penalty)
-        weights = inverse @ rotated
-        left_out = weights / (inverse * vectors).sum(1, keepdim=True)
-        return float(left_out.square().sum()), weights
-
-    _, weights = min(map(fit, _PENALTIES), key=lambda fitted: fitted[0])
-    return kernel[len(targets) :] @ weights + mean
+def _ridge(kernel: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """The weights [known, outputs] and intercept, from a kernel [known, known]."""
+    values, vectors = torch.linalg.eigh(kernel + 1)  # the 1 frees the intercept
+    inverses = 1 / (values.clamp(min=0) + values.new_tensor(_PENALTIES)[:, None])
+    weights = vectors @ (inverses[..., None] * (vectors.T @ targets))  # for each penalty
+    left_out = weights / (inverses @ vectors.square().T)[..., None]
+    best = weights[left_out.square().sum((1, 2)).argmin()]
+    return best, best.sum(0)
 
 
 class View(NamedTuple):
