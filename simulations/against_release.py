@@ -57,6 +57,16 @@ def simulate(checkout, scratch, *settings):
     return result | {"seconds": seconds, "bytes": server["bytes_sent"] + server["bytes_received"]}
 
 
+def audit_seconds(checkout, scratch):
+    """By the clock, and on all cores."""
+    print(checkout, "audit", file=sys.stderr, flush=True)
+    with tempfile.TemporaryDirectory(dir=scratch) as out:
+        before = os.times()
+        python(checkout, "-m", "dpzv", "audit", CONFIG, "--out", out)
+        _, _, user, system, clock = (b - a for a, b in zip(before, os.times(), strict=True))
+    return {"clock": clock, "cores": user + system}
+
+
 def accuracy(results, key):
     return fmean(result[key]["accuracy"] for result in results)
 
@@ -73,11 +83,13 @@ def compare(release, scratch):
         python(HERE, "-c", OVERHEADS, CONFIG, scratch)
     )
 
+    audits = [audit_seconds(release, scratch)], [audit_seconds(HERE, scratch)]
+
     def row(name, figure, target):
         return [name, figure(then), figure(now), target]
 
-    def time_row(name, key, target):
-        before, after = (median(result[key] for result in results) for results in (then, now))
+    def time_row(name, key, target, both=(then, now)):
+        before, after = (median(result[key] for result in results) for results in both)
         return [name, f"{before:.1f} s", f"{after:.1f} s, {after / before:.2f}×", target]
 
     def traffic(results):
@@ -98,6 +110,8 @@ def compare(release, scratch):
             f"{ours:.0f} / {bare:.0f}, {exchanges:.2f}×",
             "0.3×",
         ],
+        time_row("The audit", "clock", "0.35×", audits),
+        time_row("The audit's CPU time", "cores", "", audits),
     ]
 
 

@@ -4,7 +4,7 @@ Its runs use the real labels, so they cost budget.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from torch.nn import functional
 from dpzv.audits.least_squares import r2_score, ridge_predictions
 from dpzv.audits.open_games import gradient_estimates, leading_rows
 from dpzv.audits.options import Options
+from dpzv.audits.pool import AttackPool, Found
 from dpzv.audits.runner import AuditRunner, OpenRun, known_count, require_budget, sample_of, varied
 from dpzv.config import Config
 from dpzv.config.methods import public_name
@@ -72,33 +73,43 @@ def plan_label_runs(config: Config, spec: OpenServerSpec, options: Options) -> l
 
 
 def label_leakage(
-    runner: AuditRunner,
+    pool: AttackPool,
     runs: Sequence[PlannedRun],
     spec: OpenServerSpec,
     clients: Sequence[str],
     options: Options,
-) -> LabelLeakage:
+) -> Callable[[], LabelLeakage]:
+    """Submit the runs. Call what it returns to have them made."""
     task, rows = spec.task, _rows(spec, options)
-    known, found = known_count(options.known_labels, rows), []
-    for number, run in enumerate(runs, 1):
+    known = known_count(options.known_labels, rows)
+    metric = metrics.headline(task.outputs) if task.classes else "r2"
+
+    def submit(number: int, run: PlannedRun) -> Callable[[], LabelRun]:
+        config, plan = run.config, run.plan
         epsilon = run.epsilon if math.isfinite(run.epsilon) else None
-        if run.config is None or run.plan is None:
-            found.append(LabelRun(method=run.method, epsilon=epsilon, skipped=run.skipped))
-            continue
-        runner.announce(f"labels, run {number} of {len(runs)}: {run.method}, ε = {run.epsilon:g}")
-        found.append(
-            LabelRun(
+        if config is None or plan is None:
+            return lambda: LabelRun(method=run.method, epsilon=epsilon, skipped=run.skipped)
+        scores = pool.submit(infer_labels, config, clients, known, bool(config.privacy.ledger))
+
+        def measure() -> LabelRun:
+            title = f"labels, run {number} of {len(runs)}: {run.method}, ε = {run.epsilon:g}"
+            pool.runner.announce(title)
+            return LabelRun(
                 method=run.method,
                 epsilon=epsilon,
                 skipped=None,
-                epsilon_accounted=run.plan.epsilon,
-                epochs=run.plan.schedule.steps / run.plan.schedule.batches,
+                epsilon_accounted=plan.epsilon,
+                epochs=plan.schedule.steps / plan.schedule.batches,
                 shortened=run.shortened,
-                clients=_measure(runner, run.config, clients, known),
+                clients=scores(),
             )
-        )
-    metric = metrics.headline(task.outputs) if task.classes else "r2"
-    return LabelLeakage(metric=metric, rows=rows, known=known, runs=found)
+
+        return measure
+
+    pending = [submit(number, run) for number, run in enumerate(runs, 1)]
+    return lambda: LabelLeakage(
+        metric=metric, rows=rows, known=known, runs=[measure() for measure in pending]
+    )
 
 
 def _rows(spec: OpenServerSpec, options: Options) -> int:
@@ -133,14 +144,12 @@ def _plan_run(
         return PlannedRun(public_name(method), epsilon, skipped=str(error))
 
 
-def _measure(
-    runner: AuditRunner, config: Config, clients: Sequence[str], known: int
-) -> dict[str, LabelScores]:
-    """One real run on the real labels, and each of `clients`' scores in it."""
+def infer_labels(runner: AuditRunner, config: Config, clients: Sequence[str], known: int) -> Found:
+    """One real run on the real labels, and each of `clients`' `LabelScores` in it."""
     with runner.open(config) as run:
         seen = _ClientViews(run, clients, known + _SCORED_ROWS)
         run.train(seen.listen)
-        return {name: _scores(run, name, seen, known) for name in clients}
+        return {name: _scores(run, name, seen, known).model_dump() for name in clients}
 
 
 class _ClientViews:

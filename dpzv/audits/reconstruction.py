@@ -3,7 +3,7 @@
 import base64
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dpzv.audits.least_squares import View, factorise, r2_score, ridge_predictions
 from dpzv.audits.options import Options
+from dpzv.audits.pool import AttackPool, Found
 from dpzv.audits.runner import AuditRunner, OpenRun, known_count, sample_of, varied
 from dpzv.config import Config
 from dpzv.data import encoding, partition
@@ -46,49 +47,58 @@ _UNSEEN = 128  # the grey of a piece whose client was not audited
 
 
 def feature_leakage(
-    runner: AuditRunner,
+    pool: AttackPool,
     config: Config,
     spec: OpenServerSpec,
     clients: Sequence[str],
     options: Options,
-) -> FeatureLeakage:
-    """On a sample of rows, for several K and widths, with and without upload noise."""
+) -> Callable[[], FeatureLeakage]:
+    """Submit runs on a sample of rows, for several K and widths, with and without upload noise.
+
+    Call what it returns to have them made.
+    """
     rows = min(options.feature_rows, spec.terms.counts.train)
     base, batch = sampled(config, spec, rows)
     known = known_count(options.known_rows, rows)
     noises, notes = _upload_epsilons(config, spec, options)
-    grid = list(itertools.product(noises, _widths(spec, options), _directions(spec, options)))
-    runs, originals = [], None
-    for number, (noise, width, directions) in enumerate(grid, 1):
-        runner.announce(f"features, run {number} of {len(grid)}")
+
+    def submit(noise: float, width: int | None, directions: int | None) -> Callable[[], Found]:
         changes: dict[str, Any] = {"upload.epsilon": noise, "train.directions": directions}
         if directions != spec.terms.directions:
             changes |= {"privacy.clip": None, "train.backbone_directions": None}
         if width is not None:
             changes["model.embedding_dim"] = width
             changes |= {f"clients.{name}.embedding_dim": None for name in config.clients}
-        run = FeatureRun(
-            directions=directions,
-            width=width,
-            upload_epsilon=noise if math.isfinite(noise) else None,
-            as_configured=(noise, width) == (config.upload.epsilon, None)
+        run: Found = {
+            "directions": directions,
+            "width": width,
+            "upload_epsilon": noise if math.isfinite(noise) else None,
+            "as_configured": (noise, width) == (config.upload.epsilon, None)
             and directions in (None, spec.terms.directions),
-            skipped=None,
-        )
-        try:
-            rebuilt = _rebuild_all(runner, varied(base, changes), clients, known)
-        except InputError as error:  # such as a user's encoder with a width of its own
-            runs.append(run.model_copy(update={"skipped": str(error)}))
-            continue
-        originals = assemble_picture(config, {name: one.truth for name, one in rebuilt.items()})
-        found = {
-            "picture": assemble_picture(config, {name: one.guess for name, one in rebuilt.items()}),
-            "clients": {name: one.scores for name, one in rebuilt.items()},
         }
-        runs.append(run.model_copy(update=found))
-    return FeatureLeakage(
-        rows=rows, batch_size=batch, known=known, notes=notes, originals=originals, runs=runs
-    )
+        try:
+            changed = varied(base, changes)
+        except InputError as error:
+            run["skipped"] = str(error)
+            return lambda: run
+        rebuilt = pool.submit(rebuild_features, changed, clients, known, charged=False)
+        return lambda: run | rebuilt()
+
+    grid = itertools.product(noises, _widths(spec, options), _directions(spec, options))
+    pending = list(itertools.starmap(submit, grid))
+
+    def measure() -> FeatureLeakage:
+        runs, originals = [], None
+        for number, result in enumerate(pending, 1):
+            pool.runner.announce(f"features, run {number} of {len(pending)}")
+            run = result()
+            originals = run.pop("originals", originals)
+            runs.append(FeatureRun(**run))
+        return FeatureLeakage(
+            rows=rows, batch_size=batch, known=known, notes=notes, originals=originals, runs=runs
+        )
+
+    return measure
 
 
 def sampled(config: Config, spec: OpenServerSpec, rows: int) -> tuple[Config, int]:
@@ -148,11 +158,23 @@ class _Rebuilt:
     scores: Reconstruction
 
 
-def _rebuild_all(
+def rebuild_features(
     runner: AuditRunner, config: Config, clients: Sequence[str], known: int
-) -> dict[str, _Rebuilt]:
-    with watch_uploads(runner, config, clients) as (run, uploads):
-        return {name: _rebuild(run, name, uploads[name], known) for name in clients}
+) -> Found:
+    """The measured fields of a `FeatureRun`, and the `originals` of its picture."""
+    try:
+        with watch_uploads(runner, config, clients) as (run, uploads):
+            rebuilt = {name: _rebuild(run, name, uploads[name], known) for name in clients}
+    except InputError as error:  # such as a user's encoder with a width of its own
+        return {"skipped": str(error)}
+    originals = assemble_picture(config, {name: one.truth for name, one in rebuilt.items()})
+    picture = assemble_picture(config, {name: one.guess for name, one in rebuilt.items()})
+    return {
+        "skipped": None,
+        "originals": originals and originals.model_dump(),
+        "picture": picture and picture.model_dump(),
+        "clients": {name: one.scores.model_dump() for name, one in rebuilt.items()},
+    }
 
 
 @contextmanager

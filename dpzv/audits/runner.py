@@ -102,6 +102,7 @@ class AuditedRun(Generic[_Spec, _Server, _Client]):
         self.config, self.server = config, server
         self.clients = {client.name: client for client in clients}
         self.limit = server.limit
+        self.matched: AlignedRows | None = None  # with the real labels, unlike `aligned`
         self._made_up = made_up
         self._report = report
         self._listener: Listener | None = None
@@ -134,8 +135,10 @@ class AuditedRun(Generic[_Spec, _Server, _Client]):
         exchange(self, list(self.clients.values()), self.server.traffic)
 
     def handle(self, client: str, message: Message) -> Message | None:
-        if message.kind == OFFER and self._made_up is not None and self.aligned.digest != _MADE_UP:
-            self._replace_table(self._made_up)
+        if message.kind == OFFER and self.matched is None:
+            self.matched = self.aligned
+            if self._made_up is not None:
+                self._replace_table(self._made_up)
         answer = self.server.handle(client, message)
         if answer is not None and self.server.side is not None:
             if self._listener is not None:
@@ -169,13 +172,20 @@ class AuditRunner:
         announce: Callable[[str], None],
         report: Callable[[Progress], None],
         supplied: InMemoryInputs | None = None,
+        place: int = 0,
     ) -> None:
-        """`supplied` may hold a table in place of the server's file."""
-        self.announce = announce
+        """`supplied` may hold a table in place of the server's file. A worker has a `place`."""
+        self.out, self.announce = out, announce
         self._supplied = supplied or InMemoryInputs()
-        self._scratch = out / _SCRATCH
+        self._scratch = out / f"{_SCRATCH}{place or ''}"
         self._report = report
         self._datasets: dict[str, PartyDataset] = {}
+        self._matched: dict[str, AlignedRows] = {}
+
+    def remove_scratch(self) -> None:
+        """The workers' folders too, which a killed one leaves."""
+        for folder in self.out.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(folder, ignore_errors=True)
 
     @contextmanager
     def open(self, config: Config, made_up: NDArray[np.bool_] | None = None) -> Iterator[AnyRun]:
@@ -191,7 +201,14 @@ class AuditRunner:
             run = stack.enter_context(open_run(config, self._scratch, False))
             server = stack.enter_context(Server(config, run, self._supplied, True))
             clients = [self._client(config, name, stack) for name in config.client_names]
-            yield AuditedRun(config, server, clients, made_up, self._report)
+            # The same settings find the same common rows, so the IDs are matched once for each.
+            settings = config.model_dump_json(include={"seed", "data", "server"})
+            if settings in self._matched:
+                server.adopt(self._matched[settings])
+            audited: AnyRun = AuditedRun(config, server, clients, made_up, self._report)
+            yield audited
+            if audited.matched is not None:
+                self._matched[settings] = audited.matched
 
     def _client(self, config: Config, name: str, stack: ExitStack) -> Client:
         folder = stack.enter_context(Folder(self._scratch, name, resume=False))

@@ -15,6 +15,7 @@ from dpzv.audits.canaries import Game, canary_budget, play
 from dpzv.audits.disclosure import column_disclosure
 from dpzv.audits.label_inference import label_leakage, plan_label_runs
 from dpzv.audits.options import FEATURES, HEAD, LABELS, REPLIES, Options, split_audit
+from dpzv.audits.pool import AttackPool, default_jobs
 from dpzv.audits.reconstruction import feature_leakage
 from dpzv.audits.runner import AuditRunner, require_budget
 from dpzv.audits.verdict import claim_directory, common_fields, with_findings, write_audit
@@ -44,8 +45,9 @@ def audit_vertical(
     out: Path,
     announce: Callable[[str], None] = log.info,
     report: Callable[[Progress], None] = ignore,
+    jobs: int | None = 1,
 ) -> VerticalAudit:
-    """Write `audit.json` and the report in `out`."""
+    """Write `audit.json` and the report in `out`. `jobs` None means as many as suit the machine."""
     tree, settings, options = split_audit(config_path, settings, Options)
     config = build_config(anchored(tree, config_path.parent), settings, str(config_path))
     require_clients(config)
@@ -55,7 +57,7 @@ def audit_vertical(
         audit = kind(AuditRunner(out, announce, report), config, options, clients)
         try:
             with _warnings_once():
-                audit.measure()
+                audit.measure(jobs or default_jobs(config))
         except BaseException:
             if audit.has_findings:  # a refuted claim, or runs that cost budget, must not be lost
                 audit.write(out, config_path.name)
@@ -73,6 +75,7 @@ class _Audit(ABC):
     ) -> None:
         """All that can be refused is settled here, before anything is spent or measured."""
         self._runner, self._config, self._options, self._clients = runner, config, options, clients
+        self._pool = AttackPool(runner)
         with runner.open(config, made_up=np.zeros(1, bool)) as run:
             run.agree_plan()
         self._planned, self._spec = run, run.spec
@@ -102,15 +105,19 @@ class _Audit(ABC):
     def has_findings(self) -> bool:
         return bool(self._bounds or self._leaks)
 
-    def measure(self) -> None:
+    def measure(self, jobs: int) -> None:
+        with self._pool.working(jobs):
+            self._play_games()
+            for part, attack in self._attacks.items():
+                self._leaks |= attack()
+                self._pending.remove(part)
+
+    def _play_games(self) -> None:
         runner = self._runner
         confidence = confidence_each(self._options.confidence, len(self._budgets))
         for part, budget in self._budgets.items():
             runner.announce(f"{part}: {budget.canaries:,} canaries and {budget.guesses:,} guesses")
             self._bounds[part] = play(self._games[part], runner, self._planned, budget, confidence)
-            self._pending.remove(part)
-        for part, attack in self._attacks.items():
-            self._leaks |= attack()
             self._pending.remove(part)
 
     def write(self, out: Path, name: str) -> VerticalAudit:
@@ -160,11 +167,13 @@ class _OpenAudit(_Audit):
         return {REPLIES: open_games.ReplyGame, HEAD: open_games.HeadGame}
 
     def _prepare(self, part: str) -> Callable[[], Fields]:
-        runner, config, spec, options = self._runner, self._config, self._spec, self._options
+        pool, config, spec, options = self._pool, self._config, self._spec, self._options
         if part == FEATURES:
-            return lambda: {FEATURES: feature_leakage(runner, config, spec, self._clients, options)}
+            features = feature_leakage(pool, config, spec, self._clients, options)
+            return lambda: {FEATURES: features()}
         runs = plan_label_runs(config, spec, options)
-        return lambda: {LABELS: label_leakage(runner, runs, spec, self._clients, options)}
+        labels = label_leakage(pool, runs, spec, self._clients, options)
+        return lambda: {LABELS: labels()}
 
     def _describe(self) -> Fields:
         return {"batch_size": self._spec.terms.plan.schedule.largest_batch}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ import typer
 from dpzv.cli.options import ConfigPath, Settings
 from dpzv.errors import RunError
 from dpzv.report.terminal import announce, live_progress, say, say_table, show_logs
-from dpzv.runs.process import Interrupted
+from dpzv.runs.process import Interrupted, importing
 from dpzv.runs.progress import Progress
 
 
@@ -24,6 +25,10 @@ def audit(
             metavar="CLIENT",
             help="On this client's file alone: how well could a server rebuild its columns?",
         ),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="How many runs go side by side."),
     ] = None,
 ) -> None:
     """Measure the privacy that a config claims. Exits 1 if the claim is refuted.
@@ -40,10 +45,13 @@ def audit(
         _audit_alone(config, overrides, out, party)
         return
     run_audit: Callable[..., Audit]
-    if is_finetune(read_toml(config), overrides):
-        from dpzv.audits.language import audit_language as run_audit
-    else:
-        from dpzv.audits.vertical import audit_vertical as run_audit
+    with importing():
+        if is_finetune(read_toml(config), overrides):
+            from dpzv.audits.language import audit_language as run_audit
+        else:
+            from dpzv.audits.vertical import audit_vertical
+
+            run_audit = partial(audit_vertical, jobs=jobs)
     with _auditing(out) as progress:
         found = run_audit(config, overrides, out, announce, progress)
     say("", *found.summary, f"The audit is in {out}, with report.html")

@@ -50,6 +50,10 @@ class Planner(Handshake):
     def awaited(self) -> Sequence[str]:
         return [name for name in self.clients if self.spec is None or name not in self.left]
 
+    def adopt(self, rows: AlignedRows) -> None:
+        """Take the rows of an earlier matching of the same files, in place of a new one."""
+        self.aligned, self.rows, self._matching = rows, _rows_message(rows), None
+
     def _entries(self, client: str, kind: str) -> int:
         return 0
 
@@ -112,7 +116,7 @@ class Planner(Handshake):
         self.aligned = AlignedRows.of(self.dataset, self.labels, keys, alignment)
         for notice in self.dataset.notices + notices:
             log.warning("%s", notice)
-        return rows_message(self.aligned)
+        return _rows_message(self.aligned)
 
     def _freeze(self) -> ServerSpec:
         assert self.aligned is not None
@@ -148,5 +152,5 @@ def _uneven_parts(counts: Counts, validation_fraction: float, test_fraction: flo
     ]
 
 
-def rows_message(rows: AlignedRows) -> Message:
+def _rows_message(rows: AlignedRows) -> Message:
     return Message(ROWS, fields=rows.alignment.counts.model_dump(), tensors=key_tensors(rows.keys))

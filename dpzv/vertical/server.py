@@ -29,7 +29,7 @@ from dpzv.vertical.caller_types import label_values
 from dpzv.vertical.client import require_intact
 from dpzv.vertical.handshake import Hello, Welcome
 from dpzv.vertical.inputs import InMemoryInputs, open_server
-from dpzv.vertical.planning import Planner, rows_message
+from dpzv.vertical.planning import Planner
 from dpzv.vertical.protocol import HEAD_FILE, REFIT_FILE, ServerSide, server_side
 from dpzv.vertical.refitting import (
     REFIT_ROWS_FILE,
@@ -198,9 +198,9 @@ class Server(Planner):
 
     def _resume(self, record: Mapping[str, Any]) -> None:
         self.spec = read_spec(record)
-        self.aligned = _stored_rows(self._run.folder, record, self.dataset, self.labels)
-        self.rows, self._matching = rows_message(self.aligned), None
-        side = self._open(self.spec, self.aligned, self._new_head(self.spec))
+        rows = _stored_rows(self._run.folder, record, self.dataset, self.labels)
+        self.adopt(rows)
+        side = self._open(self.spec, rows, self._new_head(self.spec))
         if self._store.exists:
             tensors, fields = self._store.read()
             self.releases.require_size(fields.get("log_size", 0))

@@ -83,6 +83,11 @@ def test_bad_options_exit_2_and_create_nothing(dpzv, federation, tmp_path, setti
     assert not (tmp_path / "out").exists()
 
 
+def test_jobs_must_be_positive(dpzv, federation, tmp_path):
+    code, shown = dpzv("audit", federation, "--out", tmp_path / "out", "--jobs", 0)
+    assert (code, "--jobs" in shown) == (2, True)
+
+
 @pytest.mark.slow
 def test_only_runs_on_real_labels_are_charged_and_all_or_none(federation, tmp_path, run_audit):
     ledger, folders = tmp_path / "lifetime.jsonl", (tmp_path / f"out{n}" for n in range(9))
