@@ -28,7 +28,7 @@ from dpzv.config import build_config
 with tempfile.TemporaryDirectory(dir=sys.argv[2]) as out:
     config = build_config(tomllib.loads(pathlib.Path(sys.argv[1]).read_text()))
     bench = BenchRunner(config, pathlib.Path(out), lambda text: None)
-    print(json.dumps([speed._overhead(bench, 1).rows[0], speed._exchanges(bench, 1).rows[0]]))
+    print(json.dumps([speed._overhead(bench, 3).rows[0], speed._exchanges(bench, 3).rows[0]]))
 """
 
 
